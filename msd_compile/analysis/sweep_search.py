@@ -16,8 +16,9 @@ from msd_compile.ir import Graph
 from msd_compile.progress import note
 from msd_compile.runtime.layouts import named_inputs
 
-_REPAIRED_STEP = 0.95  # from the cost of one size to that of the next
-_TUNED_STEP, _TUNED_SIZES = 0.93, 7  # so that bisection fine-tunes three times
+_STEP = 0.95  # from the cost of one size to that of the next
+_FINER_SIZES = 7  # between the last size that passed and the next
+_TUNED_SIZES = 15  # so that bisection fine-tunes four times
 _WORTH_NARROWING = 0.9  # bits are searched for cores if the fewest would take less than this share of them
 
 
@@ -106,13 +107,15 @@ class Search:
                 self._sweeps[point] = sweep
             return passes(point)
 
-        if not (sizes := pruner.sizes(_REPAIRED_STEP)):
+        if not (sizes := pruner.sizes(_STEP)):
             note(
                 "no channel can be removed: inputs, outputs or layers that mix channels without weights need them all."
             )
         most = _last_good(sizes, is_good)
         if self.fine_tune:
-            _last_good(pruner.sizes(_TUNED_STEP, most)[:_TUNED_SIZES], partial(is_good, fine_tune=self.fine_tune))
+            _last_good(pruner.sizes(_STEP, most)[:_TUNED_SIZES], partial(is_good, fine_tune=self.fine_tune))
+        else:
+            _last_good(_sizes_just_past(most, sizes), is_good)
         return points
 
 
@@ -120,3 +123,10 @@ def _last_good(sizes: Sequence[int], is_good: Callable[[int], bool]) -> int:
     """By bisection, or 0."""
     good = bisect.bisect_left(sizes, True, key=lambda size: not is_good(size))
     return sizes[good - 1] if good else 0
+
+
+def _sizes_just_past(good: int, sizes: Sequence[int]) -> list[int]:
+    """Evenly spaced between `good` and the next of `sizes`."""
+    bad = next((size for size in sizes if size > good), good)
+    between = {good + (bad - good) * part // (_FINER_SIZES + 1) for part in range(1, _FINER_SIZES + 1)}
+    return sorted(between - {good})

@@ -5,6 +5,7 @@ import pytest
 
 import msd_compile as msd
 from msd_compile import ir
+from msd_compile.analysis.sweep_search import _sizes_just_past
 from msd_compile.runtime.backend import find_backend
 from support.sketch import EIGHTHS, NORMAL, Sketch
 
@@ -89,6 +90,11 @@ def test_the_search_cuts_what_it_is_asked_to(cli, tmp_path, cost, key):
     assert report["channels"] == [{"name": "wide", "channels": 16, "kept": chosen["channels"]}]
     assert not msd.load(floats).is_integer
     assert msd.load(floats)["wide"].signal == msd.load(program)["wide"].signal
+
+
+@pytest.mark.parametrize(("good", "finer"), [(0, [1, 2]), (3, [7, 11, 15, 19, 23, 27, 31]), (35, []), (36, [])])
+def test_the_search_goes_on_between_the_last_size_that_passed_and_the_next(good, finer):
+    assert _sizes_just_past(good, [3, 35, 36]) == finer
 
 
 def test_a_search_that_finds_nothing_fails_and_saves_nothing(cli, tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from msd_compile.runtime.program import Program
 
 Batches = Sequence[Mapping[str, Array]]  # by Input node, time first
 
-_MOST_BYTES = 400 << 20
+_MOST_BYTES = 1 << 30  # a layer without a map has few places in each sample, so its repair needs many samples
 _SAMPLES = 4, 2048  # the fewest and the most
 
 

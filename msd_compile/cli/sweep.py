@@ -87,8 +87,9 @@ def _fraction(_: click.Context, __: click.Parameter, drop: float | None) -> floa
     "epochs",
     type=click.IntRange(1),
     metavar="EPOCHS",
-    help="For an MSD: also try three smaller sizes, each trained for so long on DATA's training split.",
+    help="For an MSD: also try four smaller sizes, each trained for so long on DATA's training split.",
 )
+@click.option("--device", help="Where --fine-tune trains, such as cuda.  [default: cpu]")
 @click.option(
     "--save-float",
     type=FILE,
@@ -122,6 +123,7 @@ def command(
     minimize: str | None,
     keep_channels: bool,
     epochs: int | None,
+    device: str | None,
     save_float: Path | None,
     sensitivity: bool | None,
     prices: str,
@@ -153,6 +155,8 @@ def command(
         raise Error(f"--{given[0]} belongs to a search. Give --max-drop too, as in --max-drop 0.01.")
     if epochs and keep_channels:
         raise Error("--fine-tune trains the network that is left without some channels. Leave out --keep-channels.")
+    if device and not epochs:
+        raise Error("--device is where the search fine-tunes, so it needs --fine-tune.")
     minimize = minimize or "memory"
     if searching and not any(map(_is_program, outputs)):
         outputs += (_free_name(model.path),)
@@ -179,7 +183,8 @@ def command(
         layers = [] if sensitivity is False else sensitivities(sweep)
     else:
         samples = None if keep_channels else partial(_samples, data=model.calibrate or str(data))
-        search = Search(sweep, max_drop, minimize, samples, _fine_tuner(sweep, data, epochs) if epochs else None)
+        fine_tune = _fine_tuner(sweep, data, epochs, device or "cpu") if epochs else None
+        search = Search(sweep, max_drop, minimize, samples, fine_tune)
         points = search.grid(bits, steps)
         chosen = search.run(points)
         points += search.smaller
@@ -247,13 +252,15 @@ def _samples(graph: Graph, count: int, data: str) -> list[Feed]:
     return spread_inputs(graph, calibration_inputs(graph, data), count)
 
 
-def _fine_tuner(sweep: Sweep, data: Path, epochs: int) -> Callable[[Graph, Graph], Graph]:
+def _fine_tuner(sweep: Sweep, data: Path, epochs: int, device: str) -> Callable[[Graph, Graph], Graph]:
+    from msd_compile.counting.player import usable_device
     from msd_compile.models.graph_tuning import check_tunable, fine_tuned  # imports torch
 
     split = _split_of_kind(data, "train") or sweep.dataset.split or None
     dataset = open_dataset(data, split, skip_unreadable=sweep.reading.skip_unreadable)
     check_tunable(sweep.lower(None, sweep.graph.steps), dataset)
-    return partial(fine_tuned, dataset=numbered_as_outputs(dataset, sweep.graph), epochs=epochs)
+    dataset = numbered_as_outputs(dataset, sweep.graph)
+    return partial(fine_tuned, dataset=dataset, epochs=epochs, device=usable_device(device))
 
 
 def _tell(point: Point) -> None:

@@ -14,7 +14,7 @@ from msd_compile.data import Dataset, dataset_splits, open_dataset
 from msd_compile.data.layouts.common import split_kind
 from msd_compile.errors import Error
 from msd_compile.files import refuse_overwriting
-from msd_compile.models.recipe import OPTIMIZERS, PRESETS, SYMMETRIES, preset
+from msd_compile.models.recipe import ASSIGNMENTS, OPTIMIZERS, PRESETS, SYMMETRIES, preset
 from msd_compile.models.shipped import SHIPPED
 from msd_compile.models.sizes import SIZES, VARIANTS
 from msd_compile.progress import note
@@ -56,6 +56,11 @@ POSITIVE = click.IntRange(1)
     "--symmetry",
     type=click.Choice(SYMMETRIES),
     help="Flips that keep the labels true: left to right, or quarter turns too.",
+)
+@click.option(
+    "--assignment",
+    type=click.Choice(ASSIGNMENTS),
+    help="Whether one cell learns to report an object, or several do and NMS keeps the best.",
 )
 @click.option(
     "--firing-rate",

@@ -21,6 +21,7 @@ class AugmentedSamples:
 
     def __init__(self, dataset: Dataset, spec: InputSpec, recipe: Recipe, workers: int = 0) -> None:
         self.dataset, self.spec, self.recipe = dataset, spec, recipe
+        self.workers = workers  # the processes that load them; with none, the training process does
         decoded = torch.float16.itemsize * len(dataset) * (spec.steps or 1) * np.prod(spec.shape)
         self.cache: dict[int, Example] | None = {} if decoded * max(workers, 1) <= CACHE_BYTES else None
 

@@ -13,6 +13,7 @@ from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from msd_compile.models.devices import has_triton
 from msd_compile.models.neuron import DECAY, LIF, SURROGATE_WIDTH, THRESHOLD
 
 Array = NDArray[Any]
@@ -24,14 +25,26 @@ FIRED, NEAR_THRESHOLD = 1, 2
 
 
 def fuse(network: nn.Module) -> None:
-    """Replace the layers inside `network` by their fused forms. Its parameters and their names stay as they are."""
-    for name, layer in list(network.named_children()):
-        if type(layer) is LIF:
-            setattr(network, name, FusedLIF().train(layer.training))
-        elif type(layer) is nn.BatchNorm2d:
-            setattr(network, name, FusedBatchNorm(layer))
-        else:
-            fuse(layer)
+    """Replace the layers inside `network` by their fastest forms on its device. Its parameters stay as they are."""
+    device = next(network.parameters(), torch.empty(0)).device
+    for parent in list(network.modules()):
+        for name, layer in list(parent.named_children()):
+            if type(layer) is LIF:
+                setattr(parent, name, fused_lif(device).train(layer.training))
+            elif type(layer) is nn.BatchNorm2d:
+                setattr(parent, name, fused_norm(layer))
+
+
+def fused_lif(device: torch.device) -> LIF:
+    if has_triton(device):
+        from msd_compile.models.fused_cuda import TritonLIF
+
+        return TritonLIF()
+    return FusedLIF() if device.type == "cpu" else LIF()
+
+
+def fused_norm(plain: nn.BatchNorm2d) -> nn.BatchNorm2d:
+    return FusedBatchNorm(plain) if plain.weight.is_cpu else plain
 
 
 class FusedLIF(LIF):

@@ -1,8 +1,8 @@
 """Fine-tuning a compiled MSD, whose layers may have any widths, to give the answers of the one that it was cut from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 
 import numpy as np
@@ -18,15 +18,17 @@ from msd_compile.ir.task import BoxDecoder
 from msd_compile.ir.types import along_channels
 from msd_compile.linear.convs import bias_of
 from msd_compile.models.augmentation import AugmentedSamples
-from msd_compile.models.batches import batches_per_epoch, load_batches
+from msd_compile.models.batches import batches_per_epoch, load_batches, workers_for
 from msd_compile.models.blocks import concat, each_step
-from msd_compile.models.fused import FusedBatchNorm, FusedLIF
+from msd_compile.models.devices import memory_errors, mixed_precision
+from msd_compile.models.fused import fused_lif, fused_norm
 from msd_compile.models.loss import BOX_WEIGHT
 from msd_compile.models.neuron import DECAY, THRESHOLD
-from msd_compile.models.optimizers import Muon
+from msd_compile.models.optimizers import descend, muon_and_adamw
 from msd_compile.models.recipe import Recipe
+from msd_compile.models.replay import Replayer
 from msd_compile.models.sizes import STRIDES
-from msd_compile.models.training import BN_FROZEN, BN_MOMENTUM, MOST_GRADIENT, has_bfloat16, weights_of_classes
+from msd_compile.models.training import BN_FROZEN, BN_MOMENTUM, weights_of_classes
 from msd_compile.models.validation import input_spec
 from msd_compile.progress import track
 from msd_compile.runtime.program import Program
@@ -40,40 +42,52 @@ _CPU = torch.device("cpu")
 def check_tunable(graph: Graph, dataset: Dataset) -> None:
     """`graph` is lowered."""
     graph = graph.deployed()
-    if graph.task.decoder != BoxDecoder(STRIDES) or not all(_is_part_of_msd(graph, node) for node in graph.nodes):
+    decodes_as_msd = graph.task.decoder and replace(graph.task.decoder, nms=None) == BoxDecoder(STRIDES)
+    if not decodes_as_msd or not all(_is_part_of_msd(graph, node) for node in graph.nodes):
         raise Error("only a spiking MSD can be fine-tuned. Leave out --fine-tune: the repair works on any model.")
     if not any(sample.boxes is not None and len(sample.boxes.trainable()) for sample in dataset.samples):
         raise Error(f"{dataset.name} has no box to fine-tune on.")
 
 
-def fine_tuned(graph: Graph, original: Graph, dataset: Dataset, epochs: int) -> Graph:
+def fine_tuned(graph: Graph, original: Graph, dataset: Dataset, epochs: int, device: torch.device = _CPU) -> Graph:
     """`graph` with other weights and biases. `dataset` has its classes; of the labels, only their numbers are used."""
     recipe, source = replace(RECIPE, epochs=epochs), graph[graph.inputs[0].node].signal
-    steps, teacher = graph.steps or 1, Program(original)
-    samples = AugmentedSamples(dataset, input_spec(dataset, (source.shape[1], source.shape[2]), steps), recipe)
-    network, class_weights = GraphNetwork(graph.deployed()), weights_of_classes(dataset, recipe.balance)
-    network.start_norms(torch.cat([x for x, _ in islice(load_batches(samples, 0, 0), 2)], -4), steps)
+    steps = graph.steps or 1
+    spec = input_spec(dataset, (source.shape[1], source.shape[2]), steps)
+    first_batches = islice(load_batches(AugmentedSamples(dataset, spec, recipe), 0), 2)
+    first = torch.cat([x for x, _ in first_batches], -4).to(device)
+    network, teacher = GraphNetwork(graph.deployed(), device), _teacher(original, first)
+    network.start_norms(first, steps)
+    class_weights = weights_of_classes(dataset, recipe.balance).to(device)
     kernels = [network.kernels[name] for name in network.normed_convs]
     others = [parameter for parameter in network.parameters() if not any(parameter is kernel for kernel in kernels)]
-    optimizers = [Muon(kernels, 0, recipe.weight_decay), torch.optim.AdamW(others, weight_decay=0, fused=True)]
+    optimizers = muon_and_adamw(kernels, others, recipe.weight_decay)
 
-    length = epochs * batches_per_epoch(samples)
-    for index, (x, _) in enumerate(track(load_batches(samples, 0, 0), "Fine-tuning", length)):
-        progress = index / length
-        network.train(progress < BN_FROZEN)
-        with torch.autocast("cpu", torch.bfloat16, has_bfloat16(_CPU)):
-            outputs = network(x, steps)
-        wanted = [torch.tensor(output) for output in teacher.run_samples(x).outputs]
-        loss = _distillation_loss(outputs, wanted, class_weights)
-        loss.backward()
-        if not nn.utils.clip_grad_norm_(network.parameters(), MOST_GRADIENT, foreach=True).isfinite():
-            raise Error("fine-tuning diverged. Leave out --fine-tune.")
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] = recipe.learning_rate_at(progress)
-            optimizer.step()
-            optimizer.zero_grad()
-    ops = network.ops()
+    def learn(norms_learn: bool, x: Tensor, learning_rate: Tensor) -> Tensor:
+        with mixed_precision(device):
+            outputs = network.train(norms_learn)(x, steps)
+        return descend(_distillation_loss(outputs, teacher(x), class_weights), optimizers, learning_rate)
+
+    samples, replayer = AugmentedSamples(dataset, spec, recipe, workers_for(device)), Replayer(device)
+    batches, length = load_batches(samples, 0, for_cuda=device.type == "cuda"), epochs * batches_per_epoch(samples)
+    with memory_errors(device, "Fine-tune on another --device."):
+        for index, (x, _) in enumerate(track(batches, "Fine-tuning", length)):
+            progress = index / length
+            learning_rate = torch.tensor(recipe.learning_rate_at(progress))
+            if not replayer.run(learn, progress < BN_FROZEN, x, learning_rate).isfinite():
+                raise Error("fine-tuning diverged. Leave out --fine-tune.")
+    ops = network.cpu().ops()
     return replace(graph, nodes=tuple(replace(node, op=ops.get(node.name, node.op)) for node in graph.nodes))
+
+
+def _teacher(graph: Graph, samples: Tensor) -> Callable[[Tensor], Sequence[Tensor]]:
+    """The outputs of `graph`, on the device of `samples`. On a CPU the compiled program is faster than PyTorch."""
+    if samples.device == _CPU:
+        program = Program(graph)
+        return lambda x: [torch.tensor(output) for output in program.run_samples(x).outputs]
+    network, steps = GraphNetwork(graph.deployed(), samples.device), graph.steps or 1
+    network.start_norms(samples, steps)
+    return partial(network.requires_grad_(False), steps=steps)
 
 
 def _distillation_loss(outputs: Sequence[Tensor], wanted: Sequence[Tensor], class_weights: Tensor) -> Tensor:
@@ -95,16 +109,18 @@ def _distillation_loss(outputs: Sequence[Tensor], wanted: Sequence[Tensor], clas
 class GraphNetwork(nn.Module):
     """A lowered MSD in PyTorch, with a batch norm ahead of each population again. Values are [time, batch, ...]."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, device: torch.device = _CPU) -> None:
         super().__init__()
-        self.graph, self.lif = graph, FusedLIF()
+        self.graph, self.lif = graph, fused_lif(device)
         convs = {node.name: node.op for node in graph.nodes if isinstance(node.op, Conv)}
         self.convs_of = {node.name: _convs_into(graph, node) for node in graph.nodes if isinstance(node.op, Neuron)}
         self.normed_convs = [name for names in self.convs_of.values() for name in names]
-        self.kernels = {name: _parameter(conv.weight) for name, conv in convs.items()}
-        self.biases = {name: _parameter(bias_of(conv)) for name, conv in convs.items() if name not in self.normed_convs}
+        self.kernels = {name: _parameter(conv.weight, device) for name, conv in convs.items()}
+        self.biases = {
+            name: _parameter(bias_of(conv), device) for name, conv in convs.items() if name not in self.normed_convs
+        }
         self.norms = {
-            name: FusedBatchNorm(nn.BatchNorm2d(graph[name].signal.shape[0], 1e-4, BN_MOMENTUM))
+            name: fused_norm(nn.BatchNorm2d(graph[name].signal.shape[0], 1e-4, BN_MOMENTUM, device=device))
             for name in self.convs_of
         }
         # Layers' names have dots, which a ModuleDict refuses.
@@ -184,12 +200,12 @@ class GraphNetwork(nn.Module):
         bias = node.op.bias.ravel() + sum(map(bias_of, convs))
         norm.running_mean, norm.running_var = mean, variance
         norm.weight.copy_((variance + norm.eps).sqrt() / scale)
-        norm.bias.copy_(mean / scale + torch.tensor(bias))
+        norm.bias.copy_(mean / scale + mean.new_tensor(bias))
         return current
 
 
-def _parameter(values: ir.Array) -> nn.Parameter:
-    tensor = torch.tensor(values, dtype=torch.float32)
+def _parameter(values: ir.Array, device: torch.device) -> nn.Parameter:
+    tensor = torch.tensor(values, dtype=torch.float32, device=device)
     return nn.Parameter(tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor)
 
 

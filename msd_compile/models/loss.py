@@ -1,24 +1,35 @@
-"""The detection loss: many cells learn each object's box, and one cell learns to report it."""
+"""The detection loss: many cells learn each object's box, and one or all of those learn to report it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from msd_compile.models.batches import NO_OBJECT
 from msd_compile.models.sizes import STRIDES
 
 MANY = 8  # cells for each object in the one-to-many assignment
 IDEAL_CELLS = 2.8  # an object suits the scale at which it is this many cells wide
+SHARPNESS = 0.5  # how fast a cell's one-to-many target falls as it fits an object less well than the best one
 BOX_WEIGHT = 5.0
 OWN_SCORE = 3.0  # how much a cell's own score counts in the one-to-one assignment
 LEAST_BOX_WEIGHT = 0.1  # of an object's best cell at each scale, so that no scale's box branch goes untrained
 
 
 def detection_loss(
-    outputs: Sequence[Tensor], dense_logits: Sequence[Tensor], labels: Sequence[Tensor], class_weights: Tensor
+    outputs: Sequence[Tensor],
+    dense_logits: Sequence[Tensor],
+    labels: Tensor,
+    class_weights: Tensor,
+    *,
+    one_to_one: bool = True,
 ) -> Tensor:
-    """`outputs` are MSD's; `dense_logits` the one-to-many head's; each of `labels` is [objects, corners + class]."""
+    """`outputs` are MSD's, and `dense_logits` the one-to-many head's. `labels` are padded as in a `Batch`.
+
+    No shape here depends on a value, so a GPU never waits for the host.
+    """
     logits = _join(outputs[0::2])
     sides = _join(outputs[1::2])
     dense = _join(dense_logits)
@@ -26,38 +37,59 @@ def detection_loss(
     reach = functional.softplus(sides) * strides[:, None]
     boxes = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
 
-    one_target = torch.zeros_like(logits)
-    many_target = torch.zeros_like(dense)
-    box_target = boxes.detach().clone()
-    least_weight = torch.zeros_like(logits[..., 0])
     with torch.no_grad():
-        for i, objects in enumerate(labels):
-            if not len(objects):
-                continue
-            corners, classes = objects[:, :4], objects[:, 4].long()
-            overlap = _overlaps(corners[:, None], boxes[i])[0]
-            fit = _prior(corners, centres, strides) + 4 * overlap.clamp(min=0.01).log()
+        corners, classes = labels[..., :4], labels[..., 4].long()
+        overlap = _overlap(corners[:, :, None], boxes[:, None])[0]
+        fit = _prior(corners, centres, strides) + 4 * overlap.clamp(min=0.01).log()
+        fit = fit.masked_fill(classes[..., None] == NO_OBJECT, -torch.inf)
+        classes = classes.clamp(min=0)
 
-            # Each score takes part in its own assignment, so a cell that leads is made the only one.
-            cell, owner = _assign(fit + OWN_SCORE * functional.logsigmoid(logits[i].T[classes]), 1)
-            one_target[i, cell, classes[owner]] = overlap[owner, cell].clamp(min=0.2)
-            leaders = cell, owner
-            cell, owner = _assign(fit + 0.5 * functional.logsigmoid(dense[i].T[classes]), MANY)
-            closeness = (fit[owner, cell] - fit.amax(1)[owner]).mul(0.5).exp()
-            many_target[i, cell, classes[owner]] = closeness * overlap.amax(1)[owner].clamp(min=0.2)
-            for stride in STRIDES:
-                cells, owners = _assign(fit.where(strides == stride, -torch.inf), 1)
-                box_target[i, cells] = corners[owners]
-                least_weight[i, cells] = LEAST_BOX_WEIGHT
-            for cells, owners in (cell, owner), leaders:
-                box_target[i, cells] = corners[owners]
+        # Each score takes part in its own assignment, so a cell that leads is made the only one.
+        many = _assign(fit + 0.5 * _log_scores(dense if one_to_one else logits, classes), MANY)
+        closeness = (many.of_pairs(fit) - many.of_objects(fit.amax(-1))).mul(SHARPNESS).exp()
+        best_overlap = many.of_objects(overlap.amax(-1)).clamp(min=0.2)
+        many_target = many.class_targets(closeness * best_overlap, classes, len(class_weights))
+        reporting, target = many, many_target
+        if one_to_one:
+            reporting = _assign(fit + OWN_SCORE * _log_scores(logits, classes), 1)
+            target = reporting.class_targets(reporting.of_pairs(overlap).clamp(min=0.2), classes, len(class_weights))
 
-    weight = (torch.maximum(one_target, many_target) * class_weights).amax(-1).maximum(least_weight)
-    chosen = weight > 0
-    misfit = 1 - _overlaps(boxes[chosen], box_target[chosen])[1]
-    box_loss = (misfit * weight[chosen]).sum() / weight.sum().clamp(min=1)
-    class_loss = _class_loss(logits, one_target, class_weights) + _class_loss(dense, many_target, class_weights)
+        scales = [_assign(part, 1) for part in fit.split([m[0, 0].numel() for m in dense_logits], -1)]
+        at_each_scale = _Assignment(*(torch.cat(parts, 1) for parts in zip(*scales, strict=True)))
+        owner = reporting.owner.where(reporting.taken, many.owner.where(many.taken, at_each_scale.owner))
+        box_target = corners.take_along_dim(owner[..., None], 1)
+        weight = (torch.maximum(target, many_target) * class_weights).amax(-1)
+        weight = weight.maximum(LEAST_BOX_WEIGHT * at_each_scale.taken)
+
+    misfit = 1 - _generalised_overlap(boxes, box_target)
+    box_loss = (misfit * weight).sum() / weight.sum().clamp(min=1)
+    class_loss = _class_loss(logits, target, class_weights) + _class_loss(dense, many_target, class_weights)
     return class_loss + BOX_WEIGHT * box_loss
+
+
+class _Assignment(NamedTuple):
+    """Both are [batch, cells], as is what the methods give."""
+
+    taken: Tensor
+    owner: Tensor  # the number of an object, which means nothing where the cell is not taken
+
+    def of_objects(self, values: Tensor) -> Tensor:
+        """`values` are [batch, objects]."""
+        return values.gather(1, self.owner)
+
+    def of_pairs(self, values: Tensor) -> Tensor:
+        """`values` are [batch, objects, cells]."""
+        return values.gather(1, self.owner[:, None])[:, 0]
+
+    def class_targets(self, scores: Tensor, classes: Tensor, class_count: int) -> Tensor:
+        """[batch, cells, classes]: each taken cell's score, in its object's class."""
+        is_its_class = self.of_objects(classes)[..., None] == torch.arange(class_count, device=classes.device)
+        return scores[..., None].where(self.taken[..., None] & is_its_class, 0)
+
+
+def _log_scores(logits: Tensor, classes: Tensor) -> Tensor:
+    """[batch, objects, cells]: each cell's score for each object's class."""
+    return functional.logsigmoid(logits).mT.take_along_dim(classes[..., None], 1)
 
 
 def _class_loss(logits: Tensor, target: Tensor, class_weights: Tensor) -> Tensor:
@@ -81,33 +113,39 @@ def _cells(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _prior(corners: Tensor, centres: Tensor, strides: Tensor) -> Tensor:
-    """[objects, cells]: the log of how well a cell's place and scale suit an object; -inf outside it."""
-    sizes = (corners[:, 2:] - corners[:, :2])[:, None]
-    offsets = (centres - (corners[:, :2] + corners[:, 2:])[:, None] / 2).abs()
+    """[batch, objects, cells]: the log of how well a cell's place and scale suit an object; -inf outside it."""
+    left, top, right, bottom = corners[:, :, None].unbind(-1)
+    width, height = right - left, bottom - top
+    across = (centres[:, 0] - (left + right) / 2).abs()
+    down = (centres[:, 1] - (top + bottom) / 2).abs()
     # An object smaller than the finest cell still gets the cell that it lies in.
-    inside = (offsets <= sizes.clamp(min=STRIDES[0]) / 2).all(-1)
-    ideal_stride = (sizes.prod(-1).sqrt() / IDEAL_CELLS).clamp(STRIDES[0], STRIDES[-1])
-    distance = (offsets / ideal_stride[..., None]).square().sum(-1)
+    inside = (across <= width.clamp(min=STRIDES[0]) / 2) & (down <= height.clamp(min=STRIDES[0]) / 2)
+    ideal_stride = ((width * height).sqrt() / IDEAL_CELLS).clamp(STRIDES[0], STRIDES[-1])
+    distance = (across.square() + down.square()) / ideal_stride.square()
     return torch.where(inside, -distance - 2 * (strides / ideal_stride).log2().square(), -torch.inf)
 
 
-def _assign(merit: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Cells and their objects: each object claims its `count` best cells, and the best claim to a cell wins."""
-    best = merit.topk(min(count, merit.shape[1]), 1)
-    claim, owner = torch.full_like(merit, -torch.inf).scatter(1, best.indices, best.values).max(0)
-    cell = claim.isfinite().nonzero()[:, 0]
-    return cell, owner[cell]
+def _assign(merit: Tensor, count: int) -> _Assignment:
+    """Each object claims its `count` best cells, and the best claim to a cell wins."""
+    best = merit.topk(min(count, merit.shape[-1]), -1)
+    claim, owner = torch.full_like(merit, -torch.inf).scatter_(-1, best.indices, best.values).max(1)
+    return _Assignment(claim.isfinite(), owner)
 
 
-def _overlaps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """IoU and generalised IoU of boxes given by their corners."""
+def _overlap(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The IoU of boxes given by their corners, and the area of their union."""
+    width, height = (a[..., k + 2].minimum(b[..., k + 2]) - a[..., k].maximum(b[..., k]) for k in (0, 1))
+    shared = width.clamp(min=0) * height.clamp(min=0)
+    union = _area(a[..., :2], a[..., 2:]) + _area(b[..., :2], b[..., 2:]) - shared
+    return shared / union, union
 
-    def area(low: Tensor, high: Tensor) -> Tensor:
-        width, height = (high - low).clamp(min=0).unbind(-1)
-        return width * height
 
-    (a_low, a_high), (b_low, b_high) = a.chunk(2, -1), b.chunk(2, -1)
-    shared = area(torch.maximum(a_low, b_low), torch.minimum(a_high, b_high))
-    union = area(a_low, a_high) + area(b_low, b_high) - shared
-    hull = area(torch.minimum(a_low, b_low), torch.maximum(a_high, b_high))
-    return shared / union, shared / union - (hull - union) / hull
+def _generalised_overlap(a: Tensor, b: Tensor) -> Tensor:
+    overlap, union = _overlap(a, b)
+    hull = _area(a[..., :2].minimum(b[..., :2]), a[..., 2:].maximum(b[..., 2:]))
+    return overlap - (hull - union) / hull
+
+
+def _area(low: Tensor, high: Tensor) -> Tensor:
+    width, height = (high - low).unbind(-1)
+    return width * height

@@ -9,6 +9,7 @@ from msd_compile.models.sizes import STRIDES, Size
 PRESETS = ("quick", "paper")
 OPTIMIZERS = ("muon", "adamw", "sgd")
 SYMMETRIES = ("none", "mirror", "all")
+ASSIGNMENTS = ("one-to-one", "one-to-many")
 WARM_UP = 0.03  # share of the run over which the learning rate rises
 FINAL_SHARE = 0.01  # of the learning rate, at the end of its cosine
 PLAIN_ENDING = 0.1  # share of the run, at its end, with no mosaic
@@ -31,6 +32,7 @@ class Recipe:
     mosaic: float = 0.5  # how often a sample is put together from four
     zoom: float = 1.15  # samples are scaled by up to this factor, either way
     symmetry: str = "mirror"  # "all" adds upside-down and quarter turns
+    assignment: str = "one-to-one"  # "one-to-many": several cells report an object, and NMS keeps one
     firing_rate: float | None = None  # the operation-weighted rate above which firing is penalised
     weight_bits: int | None = None  # train through the compiler's rounding to this many bits
     seed: int = 0

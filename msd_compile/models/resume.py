@@ -12,6 +12,7 @@ import torch
 from msd_compile.errors import Error
 from msd_compile.files import atomic_path
 from msd_compile.ir.task import Task
+from msd_compile.models.recipe import Recipe
 from msd_compile.models.training import Trainer
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ def restore_progress(trainer: Trainer, path: Path) -> None:
     """Bring a new trainer to where the run saved at `path` stood. Its settings must be the same."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
-        version, saved = state["version"], state["settings"]
+        version, saved = state["version"], asdict(Recipe()) | state["settings"]  # a newer option had its default
         if version <= FORMAT_VERSION:  # the fields that a task has gained since then take their defaults
             task = msgspec.convert(saved["task"], Task)
             saved["task"] = asdict(replace(task, decoder=trainer.task.decoder))  # decoding has no part in training

@@ -10,20 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from msd_compile.counting.player import usable_device
 from msd_compile.data import Dataset
 from msd_compile.errors import Error
 from msd_compile.ir.task import BoxDecoder, Preprocessing, Task
 from msd_compile.models.augmentation import AugmentedSamples
-from msd_compile.models.batches import Batch, batches_per_epoch, load_batches
+from msd_compile.models.batches import Batch, batches_per_epoch, load_batches, workers_for
 from msd_compile.models.blocks import RARE_OBJECT_LOGIT
 from msd_compile.models.checkpoint import Checkpoint
+from msd_compile.models.devices import memory_errors, mixed_precision
 from msd_compile.models.fine_tuning import has_new_classes, network_for
-from msd_compile.models.firing import FiringMeter, measure_firing
+from msd_compile.models.firing import measure_firing
 from msd_compile.models.fused import fuse
 from msd_compile.models.loss import detection_loss
 from msd_compile.models.network import MSD
-from msd_compile.models.optimizers import make_optimizers
+from msd_compile.models.optimizers import descend, make_optimizers
 from msd_compile.models.recipe import Recipe
+from msd_compile.models.replay import Replayer
 from msd_compile.models.rounding import FakeQuantizer
 from msd_compile.models.sizes import STRIDES
 from msd_compile.models.validation import input_spec, natural_size
@@ -31,12 +34,12 @@ from msd_compile.progress import track
 
 BN_MOMENTUM = 0.03
 BN_FROZEN = 0.9  # share of the run after which the network learns with the statistics that it will be run with
+CHECK_EVERY = 64  # steps between looks for divergence, each of which makes the host wait for the device
 MOST_CLASS_WEIGHT = 5.0
-MOST_GRADIENT = 10.0
-MOST_WORKERS = 8
 NMS_IOU = 0.6  # two cells can tie for an object, and then both report it
 RATE_EVERY = 4  # the penalty acts rarely and harder: added at every step, bfloat16 would round it away
 RATE_WEIGHT = 300.0
+SILENCE_WEIGHT = 0.01  # of the mean current of each channel that a whole batch left silent
 FRESH_RATE = 0.25  # about how often an untrained MSD fires; the allowed rate sinks from here
 RATE_REACHED = 0.5  # share of the run after which the allowed rate is the recipe's
 
@@ -46,6 +49,16 @@ class Epoch:
     number: int  # from 1
     loss: float
     firing_rate: float
+
+
+@dataclass(frozen=True)
+class _Mode:
+    """All that decides which operations a step runs."""
+
+    steps: int
+    norm_momentum: float
+    norms_learn: bool
+    measures_firing: bool
 
 
 class WithDenseHead(nn.Module):
@@ -76,7 +89,7 @@ class Trainer:
 
     def __init__(self, dataset: Dataset, recipe: Recipe, device: str = "cpu", start: Checkpoint | None = None) -> None:
         _check_trainable(dataset, start)
-        self.device = _open_device(device)
+        self.device = usable_device(device)
         torch.manual_seed(recipe.seed)
         trained_size = None
         if start is None:
@@ -94,30 +107,25 @@ class Trainer:
         preprocessing = Preprocessing(dataset.events, dataset.window_us, dataset.sensor)
         self.task = Task(dataset.classes, preprocessing, BoxDecoder(STRIDES, nms=NMS_IOU))
         self._plain, self.steps = network, network.steps
-        # On a CPU the cores are better spent on the network than on loading.
-        self._workers = 0 if self.device.type == "cpu" else min(MOST_WORKERS, torch.get_num_threads())
         spec = input_spec(dataset, self.input_size, network.steps)
-        self.samples = AugmentedSamples(dataset, spec, recipe, self._workers)
+        self.samples = AugmentedSamples(dataset, spec, recipe, workers_for(self.device))
 
         self.model = WithDenseHead(copy.deepcopy(network)).train()
         self.model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if self.device.type == "cpu":
-            fuse(self.model)
+        fuse(self.model)
         self._norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
         self._new_task = trained_size is None
         self.class_weights = weights_of_classes(dataset, recipe.balance).to(self.device)
         self.rounding = FakeQuantizer(self.model.network, recipe.weight_bits) if recipe.weight_bits else None
-        self._parameters = list(self.model.parameters())
+        self._replayer = Replayer(self.device)
         self.optimizers = make_optimizers(self.model, recipe)
 
     def run(self) -> Iterator[Epoch]:
         """Train the epochs that are left, yielding after each."""
-        batches = load_batches(self.samples, self.epochs_done, self._workers)
+        batches = load_batches(self.samples, self.epochs_done, for_cuda=self.device.type == "cuda")
         while self.epochs_done < self.recipe.epochs:
-            try:
+            with memory_errors(self.device, "Lower --batch, --size or --steps."):
                 epoch = self._epoch(batches)
-            except torch.OutOfMemoryError:
-                raise Error(f"{self.device} ran out of memory. Lower --batch, --size or --steps.") from None
             self.epochs_done = epoch.number
             yield epoch
 
@@ -135,7 +143,9 @@ class Trainer:
         self.epochs_done = state["epochs_done"]
         self.model.load_state_dict(state["model"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            # The saved settings may be those for another device.
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+        self._replayer.forget()
 
     def _rounded_kernels(self) -> dict[str, Tensor]:
         return self.rounding.kernels() if self.rounding else {}
@@ -143,56 +153,61 @@ class Trainer:
     def _epoch(self, batches: Iterator[Batch]) -> Epoch:
         if self.rounding:
             self.rounding.choose_scales()
+            self._replayer.forget()  # a recorded step holds the scales that it was recorded with
         number, length = self.epochs_done + 1, batches_per_epoch(self.samples)
-        losses, rates = [], []
+        totals = torch.zeros(3, device=self.device)
         for index, (x, labels) in enumerate(track(islice(batches, length), f"epoch {number}", length)):
-            loss, rate = self._step(x, labels, index)
-            losses.append(loss)
-            if rate is not None:
-                rates.append(rate)
-        return Epoch(number, sum(losses) / len(losses), sum(rates) / len(rates))
+            totals += self._step(x, labels, index)
+            # A neuron turns NaN into silence, so only the gradient's norm may show it.
+            if (length - 1 - index) % CHECK_EVERY == 0 and not totals.isfinite().all():
+                raise Error(f"training diverged in epoch {number}. Try a lower --learning-rate.")
+        losses, rates, _ = totals.tolist()
+        return Epoch(number, losses / length, rates / len(range(0, length, RATE_EVERY)))
 
-    def _step(self, x: Tensor, labels: list[Tensor], index: int) -> tuple[float, float | None]:
-        """Learn from the epoch's batch `index`. Gives its loss and, where that was measured, its firing rate."""
+    def _step(self, x: Tensor, labels: Tensor, index: int) -> Tensor:
+        """Learn from the epoch's batch `index`."""
         per_epoch = batches_per_epoch(self.samples)
         progress = (self.epochs_done + index / per_epoch) / self.recipe.epochs
         # On a new task the statistics mean nothing, so the first batches replace them.
         share_of_batch = 1 / (self.epochs_done * per_epoch + index + 1)
-        for norm in self._norms:
-            norm.momentum = max(BN_MOMENTUM, share_of_batch) if self._new_task else BN_MOMENTUM
-            norm.train(progress < BN_FROZEN)
         single_step = progress < self.recipe.single_step
-        self.model.network.steps = 1 if single_step else self.steps
         if single_step and self._plain.events:
             x = x[index % len(x), None]
+        mode = _Mode(
+            steps=1 if single_step else self.steps,
+            norm_momentum=max(BN_MOMENTUM, share_of_batch) if self._new_task else BN_MOMENTUM,
+            norms_learn=progress < BN_FROZEN,
+            measures_firing=index % RATE_EVERY == 0,
+        )
+        schedule = torch.tensor([self.recipe.learning_rate_at(progress), self._allowed_rate(progress)])
+        return self._replayer.run(self._learn, mode, x, labels, schedule)
 
-        with measure_firing(self.model.network) if index % RATE_EVERY == 0 else nullcontext() as firing:
-            loss = self._loss(x, labels)
-        (loss + self._penalty(firing, progress) if firing else loss).backward()
-        # A neuron turns NaN into silence, so the loss alone wouldn't show it.
-        if not (loss + nn.utils.clip_grad_norm_(self._parameters, MOST_GRADIENT, foreach=True)).isfinite():
-            raise Error(f"training diverged in epoch {self.epochs_done + 1}. Try a lower --learning-rate.")
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = self.recipe.learning_rate_at(progress)
-            optimizer.step()
-            optimizer.zero_grad()
-        return loss.item(), firing.rate() if firing else None
+    def _learn(self, mode: _Mode, x: Tensor, labels: Tensor, schedule: Tensor) -> Tensor:
+        """Gives the loss, the firing rate or 0, and the gradient's norm."""
+        learning_rate, allowed_rate = schedule
+        self.model.network.steps = mode.steps
+        for norm in self._norms:
+            norm.momentum = mode.norm_momentum
+            norm.train(mode.norms_learn)
+        with measure_firing(self.model.network) if mode.measures_firing else nullcontext() as firing:
+            objective = loss = self._loss(x, labels)
+        if firing and self.recipe.firing_rate is not None:
+            penalty = RATE_WEIGHT * firing.penalty(allowed_rate) + SILENCE_WEIGHT * firing.silence()
+            objective = loss + RATE_EVERY * penalty
+        gradient_norm = descend(objective, self.optimizers, learning_rate)
+        return torch.stack([loss.detach(), firing.rate() if firing else torch.zeros_like(loss), gradient_norm])
 
-    def _loss(self, x: Tensor, labels: list[Tensor]) -> Tensor:
-        x = x.to(self.device).movedim(-3, -1).contiguous().movedim(-1, -3)
+    def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        x = x.movedim(-3, -1).contiguous().movedim(-1, -3)
         kernels = {f"network.{name}": kernel for name, kernel in self._rounded_kernels().items()}
-        with torch.autocast(self.device.type, torch.bfloat16, has_bfloat16(self.device)):
+        with mixed_precision(self.device):
             outputs, dense_logits = torch.func.functional_call(self.model, kernels, x) if kernels else self.model(x)
-        labels = [objects.to(self.device) for objects in labels]
-        return detection_loss(outputs, dense_logits, labels, self.class_weights)
+        one_to_one = self.recipe.assignment == "one-to-one"
+        return detection_loss(outputs, dense_logits, labels, self.class_weights, one_to_one=one_to_one)
 
-    def _penalty(self, firing: FiringMeter, progress: float) -> Tensor | float:
-        goal = self.recipe.firing_rate
-        if goal is None:
-            return 0.0
-        allowed = goal + max(FRESH_RATE - goal, 0) * max(1 - progress / RATE_REACHED, 0)
-        return RATE_EVERY * RATE_WEIGHT * firing.penalty(allowed)
+    def _allowed_rate(self, progress: float) -> float:
+        goal = self.recipe.firing_rate or 1.0
+        return goal + max(FRESH_RATE - goal, 0) * max(1 - progress / RATE_REACHED, 0)
 
 
 def _check_trainable(dataset: Dataset, start: Checkpoint | None) -> None:
@@ -213,19 +228,3 @@ def weights_of_classes(dataset: Dataset, balance: float) -> Tensor:
     counts = torch.tensor(list(dataset.class_counts().values())).clamp(min=1)
     rarity = counts.float() ** -balance
     return (rarity * counts.sum() / (rarity * counts).sum()).clamp(max=MOST_CLASS_WEIGHT)
-
-
-def _open_device(name: str) -> torch.device:
-    try:
-        torch.ones(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise Error(f"PyTorch can't use the device {name!r} here: {reason}") from error
-    return torch.device(name)
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and bool(torch.cpu._is_avx512_bf16_supported())

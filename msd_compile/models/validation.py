@@ -32,7 +32,7 @@ def validate(checkpoint: Checkpoint, dataset: Dataset, device: torch.device | st
             (found,) = decode([output.cpu().numpy() for output in outputs], decoder)
             found = placement.to_source(found).at_least(*dataset.smallest_box)
             matches.append(match(found, sample.boxes.at_least(*dataset.smallest_box)))
-        return mean_average_precision(matches), firing.rate()
+        return mean_average_precision(matches), firing.rate().item()
 
 
 def input_spec(dataset: Dataset, input_size: tuple[int, int], steps: int) -> InputSpec:

@@ -21,7 +21,7 @@ def narrowed_msd(**options):
     network, x = grid_msd(steps=2, hw=(32, 64), batch=2, **options)
     graph = compiler.lower(msd.from_torch(network, x))
     first = {node.name: [0] for node in graph.nodes if isinstance(node.op, ir.Neuron)}
-    return replace(RemoveChannels(first)(graph), task=ir.Task(decoder=BoxDecoder(STRIDES))), x
+    return replace(RemoveChannels(first)(graph), task=ir.Task(decoder=BoxDecoder(STRIDES, nms=0.6))), x
 
 
 def test_the_network_starts_as_the_graph_and_folds_back_into_it():

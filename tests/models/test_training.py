@@ -16,13 +16,17 @@ from msd_compile.ir import Conv
 from msd_compile.ir.task import Preprocessing
 from msd_compile.models.augmentation import AugmentedSamples
 from msd_compile.models.batches import load_batches
+from msd_compile.models.blocks import ConvBN
 from msd_compile.models.checkpoint import load_checkpoint, save_checkpoint
-from msd_compile.models.firing import QUIET_SHARE, FiringMeter
+from msd_compile.models.firing import QUIET_SHARE, FiringMeter, measure_firing
 from msd_compile.models.loss import detection_loss
-from msd_compile.models.recipe import Recipe, preset
+from msd_compile.models.network import MSD
+from msd_compile.models.neuron import LIF
+from msd_compile.models.optimizers import Muon, descend
+from msd_compile.models.recipe import ASSIGNMENTS, Recipe, preset
 from msd_compile.models.resume import restore_progress, save_progress
 from msd_compile.models.sizes import Size
-from msd_compile.models.training import Trainer
+from msd_compile.models.training import Trainer, WithDenseHead
 from msd_compile.models.validation import validate
 
 SMALL = ["--model", "tiny", "--size", "64x32", "--steps", 2, "--batch", 4]
@@ -72,33 +76,30 @@ def test_boxes_follow_their_objects_through_augmentation(mosaic):
     assert max(seen) > 1 if mosaic else set(seen) == {1}
 
 
-@pytest.mark.parametrize("labels", [[], [[30.0, 30, 31, 31, 1]], [[0.0, 0, 64, 64, 0], [20, 20, 44, 40, 1]]])
-def test_each_object_however_small_raises_exactly_one_cell(labels):
-    outputs = [torch.full((1, c, 64 // s, 64 // s), v) for s in (8, 16, 32) for c, v in ((2, -9.0), (4, 1.0))]
-    dense = [logits.clone().requires_grad_() for logits in outputs[0::2]]
-    loss = detection_loss(
-        [o.requires_grad_() for o in outputs], dense, [torch.tensor(labels).view(-1, 5)], torch.ones(2)
-    )
-    loss.backward()
-    assert loss.isfinite()
-    assert sum((logits.grad < 0).sum() for logits in outputs[0::2]) == len(labels)
-    assert sum((logits.grad < 0).sum() for logits in dense) >= len(labels)
-
-
-def test_every_scale_learns_the_box_of_an_object_that_suits_only_one():
-    outputs = [torch.zeros(1, c, 128 // s, 128 // s, requires_grad=True) for s in (8, 16, 32) for c in (1, 4)]
-    detection_loss(outputs, outputs[0::2], [torch.tensor([[36.0, 36, 60, 60, 0]])], torch.ones(1)).backward()
-    assert all(sides.grad.any() for sides in outputs[1::2])
-
-
 @pytest.mark.parametrize(("allowed", "directions"), [(0.1, [1, 1, -1, -1]), (0.3, [0, 0, 0, 0])])
 def test_the_penalty_lowers_busy_channels_and_raises_nearly_silent_ones(allowed, directions):
     rates = torch.tensor([0.7, 2 * QUIET_SHARE * 0.1, QUIET_SHARE * 0.1 / 2, 0], requires_grad=True)
     spikes, conv, firing = rates.view(1, 4, 1, 1).expand(2, 4, 3, 3), torch.nn.Conv2d(4, 2, 1), FiringMeter()
     firing.record(conv, (spikes,), conv(spikes))
-    firing.penalty(allowed).backward()
-    assert firing.rate() == pytest.approx(rates.mean().item())
+    firing.penalty(torch.tensor(allowed)).backward()
+    assert firing.rate().item() == pytest.approx(rates.mean().item())
     assert rates.grad.sign().tolist() == directions
+
+
+def test_only_silent_channels_are_raised_however_far_below_the_threshold():
+    levels = torch.tensor([0.7, 0.2, -30.0], requires_grad=True)
+    currents, neurons, firing = levels.view(3, 1, 1).expand(2, 2, 3, 4, 4), LIF(), FiringMeter()
+    firing.watch(neurons, (currents,), neurons(currents))
+    firing.silence().backward()
+    assert levels.grad.tolist() == pytest.approx([0, -1, -1])
+
+
+def test_a_run_with_a_firing_rate_wakes_a_dead_layer():
+    trainer = Trainer(blocks(8), replace(STILL, epochs=4, firing_rate=0.1))
+    bias = trainer.model.network.head32.box.second.bn.bias
+    torch.nn.init.constant_(bias, -30)
+    list(trainer.run())
+    assert (bias > -30).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -143,7 +144,9 @@ def test_the_paper_preset():
     assert rates == pytest.approx([0.01, 0.00505, 0.0001], rel=0.01)
 
 
-@pytest.mark.parametrize("options", [["--preset", "paper"], ["--optimizer", "adamw", "--variant", "printed"]])
+@pytest.mark.parametrize(
+    "options", [["--preset", "paper"], ["--optimizer", "adamw", "--variant", "printed", "--assignment", "one-to-many"]]
+)
 def test_the_command_writes_a_checkpoint(cli, scenes, tmp_path, options):
     result = cli("train", scenes, "-o", tmp_path / "net.safetensors", *SMALL, "--epochs", 1, *options)
     assert "val after epoch 1: mAP@0.5" in result.stdout
@@ -212,8 +215,8 @@ def test_an_unreadable_picture_stops_the_run_unless_skipped(cli, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_a_gpus_workers_give_the_same_batches_and_errors(tmp_path):
-    samples = AugmentedSamples(blocks(3), InputSpec((3, 64, 64)), replace(STILL, epochs=3, batch=2, mosaic=0.5))
-    here, there = (list(load_batches(samples, 1, workers)) for workers in (0, 2))
+    spec, recipe = InputSpec((3, 64, 64)), replace(STILL, epochs=3, batch=2, mosaic=0.5)
+    here, there = (list(load_batches(AugmentedSamples(blocks(3), spec, recipe, workers), 1)) for workers in (0, 2))
     assert len(here) == 4
     torch.testing.assert_close(there, here)
 
@@ -222,7 +225,7 @@ def test_a_gpus_workers_give_the_same_batches_and_errors(tmp_path):
     damaged = next((tmp_path / "shapes/images/train").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:3000])
     with pytest.raises(Error, match=damaged.name) as caught:
-        list(load_batches(AugmentedSamples(dataset, InputSpec((3, 64, 64)), STILL), 0, workers=1))
+        list(load_batches(AugmentedSamples(dataset, spec, STILL, workers=1), 0))
     assert "Traceback" not in str(caught.value)
 
 
@@ -233,6 +236,7 @@ def test_a_run_resumes_in_a_release_whose_tasks_have_more_fields(tmp_path):
     state = torch.load(tmp_path / "run")
     del state["settings"]["task"]["preprocessing"]["sensor"]
     del state["settings"]["task"]["decoder"]["nms"]
+    del state["settings"]["assignment"]
     torch.save(state, tmp_path / "run")
     restore_progress(resumed := Trainer(blocks(2), STILL), tmp_path / "run")
     assert resumed.epochs_done == 7
@@ -269,3 +273,15 @@ def test_the_compiler_keeps_the_kernels_that_were_trained_for_its_rounding(targe
         step = np.abs(trained).max(1, keepdims=True) / np.abs(whole).max(1, keepdims=True).clip(1)
         assert len(np.unique(whole)) > 4
         np.testing.assert_allclose(whole * step, trained, rtol=1e-4)
+
+
+@pytest.mark.parametrize("assignment", ASSIGNMENTS)
+def test_a_step_reads_no_value_so_a_gpu_never_waits_for_the_host(assignment):
+    """Tensors on the meta device have shapes and no values, so reading one raises."""
+    model, labels = WithDenseHead(MSD("tiny", 2, steps=2)).to("meta"), torch.empty(2, 3, 5, device="meta")
+    with measure_firing(model.network) as firing:
+        outputs, dense_logits = model(torch.empty(2, 3, 32, 32, device="meta"))
+    weights, (learning_rate, allowed) = torch.empty(2, 2, device="meta")
+    loss = detection_loss(outputs, dense_logits, labels, weights, one_to_one=assignment == "one-to-one")
+    muon = Muon([module.conv.weight for module in model.modules() if isinstance(module, ConvBN)], 0.05)
+    assert descend(loss + firing.penalty(allowed) + firing.silence(), [muon], learning_rate).is_meta

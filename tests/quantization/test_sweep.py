@@ -143,6 +143,7 @@ def test_floats_run_on_the_cpu_beside_a_back_end_for_integers(cli, files, monkey
         (("--max-drop", 0.01, "--minimize", "cores", "--target", "cpu"), "no cores"),
         (("--max-drop", 0.01, "--fine-tune", 1), "only a spiking MSD"),
         (("--max-drop", 0.01, "--fine-tune", 1, "--keep-channels"), "Leave out --keep-channels"),
+        (("--max-drop", 0.01, "--device", "cuda"), "needs --fine-tune"),
         (("-o", "plot.gif"), ".svg"),
         (("--max-drop", 0.01, "--layer-bits", "conv=4"), "--layer-bits"),
     ],

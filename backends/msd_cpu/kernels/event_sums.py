@@ -11,7 +11,9 @@ from msd_cpu.native import Pointer, Vector, inlined, kernel, machine, vec
 from msd_cpu.native.processor import LANES
 
 # How a row of weights is stored. BYTES holds two outputs in an int16: the low one plus 128, and the high one.
-FLOATS, SHORTS, BYTES = range(3)
+# GRADED_BYTES has eight low outputs and eight high ones in turn, and its rows are multiplied two at a time.
+FLOATS, SHORTS, BYTES, GRADED_BYTES = range(4)
+WEIGHT_BYTES = {FLOATS: 4, SHORTS: 2, BYTES: 1, GRADED_BYTES: 1}  # and those of a graded spike's factor
 
 Groups = tuple[int, int, int, int]  # the next ones in the queue
 
@@ -30,25 +32,43 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
 
     Loads are what limits this loop. Those of a row can't start until its event has arrived, so events are read early.
     """
-    paired, dtype = form == BYTES, np.float32 if form == FLOATS else np.int16
+    paired, dtype = WEIGHT_BYTES[form] == 1, np.float32 if form == FLOATS else np.int16
     pairs = 32 if lanes <= 64 else 64
     width = pairs if paired else lanes
     high_lanes = max(lanes - width, 1)
-    value_bytes = np.dtype(dtype).itemsize
-    row_bytes = width * value_bytes
-    registers = row_bytes / (4 * LANES)  # for one row; a subtotal must fit beside the sums, which BYTES doubles
+    row_bytes, factor_bytes = width * np.dtype(dtype).itemsize, WEIGHT_BYTES[form]
+    registers = row_bytes / (4 * LANES)  # for one row; a subtotal must fit beside the sums, which pairs double
     most_together = GROUP if registers <= 2 else GROUP // 2
-    together = 1 if paired and registers > 2 else most_together
+    at_once = 2 if form == GRADED_BYTES else 1
+    together = at_once if paired and registers > 2 else most_together
 
     @inlined
-    def with_row(total: Vector, row: Vector, values: int, place: int) -> Vector:
-        if not graded:
-            return total + row
-        return vec.fma(row, machine.pointer(values, dtype)[place], total)
+    def row_of(events: int, index: int, rows: int) -> int:
+        return rows + ((events >> 16 * index) & 0xFFFF) * row_bytes
 
     @inlined
-    def sum_window(start: int, end: int, ahead: Groups, rows: int, values: int) -> tuple[Vector, Vector, Groups]:
-        """The sums of the rows that the events name: the first `width` outputs, and for BYTES the others."""
+    def with_row(low: Vector, high: Vector, events: int, index: int, rows: int, factors: int) -> tuple[Vector, Vector]:
+        row = vec.load(row_of(events, index, rows), dtype, width)
+        if graded:
+            return vec.fma(row, machine.pointer(factors, dtype)[index], low), high
+        if paired:
+            return low + row, high + (row >> 8)
+        return low + row, high
+
+    @inlined
+    def with_two_rows(
+        low: Vector, high: Vector, events: int, index: int, rows: int, factors: int
+    ) -> tuple[Vector, Vector]:
+        first = vec.load(row_of(events, index, rows), np.int8, row_bytes)
+        second = vec.load(row_of(events, index + 1, rows), np.int8, row_bytes)
+        both = machine.pointer(factors + index, np.int16)[0]
+        return low + vec.dot_byte_rows(both, first, second, 0), high + vec.dot_byte_rows(both, first, second, 1)
+
+    with_rows = with_two_rows if form == GRADED_BYTES else with_row
+
+    @inlined
+    def sum_window(start: int, end: int, ahead: Groups, rows: int, factors: int) -> tuple[Vector, Vector, Groups]:
+        """The sums of the rows that the events name: the first `width` outputs, and for pairs the others."""
         low = high = vec.zeros(dtype, width)
         cursor = start
         while cursor != end:
@@ -56,15 +76,11 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
             for first in range(0, GROUP, together):
                 # These are summed on their own, so that the additions don't all wait for each other.
                 part_low = part_high = vec.zeros(dtype, width) * -1  # adding -0.0 compiles to nothing
-                for index in range(first, first + together):
-                    place = (events >> 16 * index) & 0xFFFF
-                    row = vec.load(rows + place * row_bytes, dtype, width)
-                    part_low = with_row(part_low, row, values, place)
-                    if paired:
-                        part_high += row >> 8
+                for index in range(first, first + together, at_once):
+                    part_low, part_high = with_rows(part_low, part_high, events, index, rows, factors)
                 low, high = low + vec.subtotal(part_low), high + vec.subtotal(part_high)
-            cursor += 2 * GROUP
-        if paired:
+            cursor, factors = cursor + 2 * GROUP, factors + factor_bytes * GROUP
+        if form == BYTES:
             low -= (high << 8) + 64 * (end - start)  # 128 for each event
         return low, high, ahead
 
@@ -74,7 +90,7 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
         table_bytes = (shared.width * shared.channels + 1) * row_bytes
         for channel in range(max(op.first_channel, tile.first_channel), min(op.end_channel, tile.end_channel), lanes):
             weights = op.weights + (channel - op.first_channel) // lanes * table_bytes
-            upcoming, ends, values = weights + table_bytes, scratch + shared.ends, scratch + shared.values
+            upcoming, ends, factors = weights + table_bytes, scratch + shared.ends, scratch + shared.factors
             start, end = scratch + shared.queue, table(ends)[0]
             ahead = table(start)[0], table(start)[1], table(start)[2], table(start)[3]
             for step in range(steps_of(target, tile)):
@@ -82,17 +98,16 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
                     output = at(target, step, y, tile.left) + 4 * channel
                     for _ in range(tile.left, tile.right):
                         next_end = table(ends)[1]
-                        low, high, ahead = sum_window(start, end, ahead, weights, values)
+                        low, high, ahead = sum_window(start, end, ahead, weights, factors)
                         deposit(output, low, op.overwrite)
-                        if paired:
+                        if lanes > width:
                             deposit(output + 4 * width, vec.head(high, high_lanes), op.overwrite)
                         if upcoming < weights + 2 * table_bytes:  # the next outputs' weights, before they are needed
                             for line in range(4):
                                 machine.prefetch(upcoming + 64 * line)
                             upcoming += 256
+                        factors += (factor_bytes * (end - start)) >> 1
                         start, end, ends = end, next_end, ends + 8
                         output += target.pixel
-                        values += value_bytes * shared.advance * shared.channels
-                    values += value_bytes * (shared.width - shared.advance) * shared.channels
 
     return run

@@ -5,6 +5,8 @@ are listed left to right, so the spikes of a whole window are one run of the lis
 it. An event is a uint16: its channel's place in the column, plus a column's channels for each column to its left.
 
 The *queue* then has each window's events in turn, numbered from the window's start and filled up to whole groups.
+
+Graded spikes have a second list and a second queue, with each event's value.
 """
 
 from collections.abc import Callable
@@ -13,13 +15,12 @@ from typing import NamedTuple
 import numpy as np
 
 from msd_cpu.kernels.tiles import VALUE_TYPES, WORD, Tensor, Tile, at, locate, steps_of, table
-from msd_cpu.native import Pointer, inlined, kernel, machine, vec
+from msd_cpu.native import Pointer, inlined, kernel, lists, machine, vec
 
 GROUP = 4  # events in an int64
 MOST_WORDS = 32
 CURSOR_BYTES = 32 * MOST_WORDS
 _PIXELS_AHEAD = 32
-_LEVELS_AT_ONCE = 4  # of a graded spike; listing none costs less than a wrong guess at a branch
 _COPIED_AT_ONCE = 64  # events
 _IN_EACH_UINT16 = 0x0001_0001_0001_0001
 
@@ -48,9 +49,10 @@ class EventList(NamedTuple):
     target: Tensor
     scratch: Tensor  # the cursors, then where each column's events start, then the events
     events: int  # the distance from `scratch` to the events
-    values: int  # and to a copy of the columns' values, for graded spikes
+    values: int  # and to their values
     ends: int  # to where each window ends in the queue
     queue: int
+    factors: int  # to the values in the queue's order, in the type that multiplies the weights
     width: int  # columns in a window
     advance: int  # columns from one window to the next
     channels: int  # in a column
@@ -72,25 +74,9 @@ def end_row(shared: EventList, tile: Tile, step: int) -> int:
 
 
 @kernel
-def list_events(value_bytes: int, copy_bytes: int, wide: bool) -> Callable[..., None]:
-    """Graded spikes are copied as values of `copy_bytes`, which is the size of the weights that they multiply.
-
-    If that is zero, a spike of 3 is listed three times, and its weights are then added as a binary spike's are.
-    """
-    repeats, lanes = value_bytes and not copy_bytes, 2 * WORD if wide else WORD
-    bits, dtype, copy_type = np.uint64 if wide else np.uint32, VALUE_TYPES.get(value_bytes), VALUE_TYPES.get(copy_bytes)
-
-    @inlined
-    def list_repeated(end: int, cursor: Cursor, x: int, place: int) -> int:
-        amounts, mask = vec.load(cursor.address + x * cursor.pixel, np.int8, lanes), cursor.mask
-        machine.prefetch(cursor.address + (x + _PIXELS_AHEAD) * cursor.pixel)
-        level = 0
-        while True:
-            for _ in range(_LEVELS_AT_ONCE):
-                end = vec.store_positions(end, bits(vec.to_word(amounts > level) & bits(mask)), place)
-                level += 1
-            if not vec.to_word(amounts > level) & bits(mask):
-                return end
+def list_events(value_bytes: int, wide: bool) -> Callable[..., None]:
+    lanes, bits = (2 * WORD, np.uint64) if wide else (WORD, np.uint32)
+    dtype = VALUE_TYPES.get(value_bytes)
 
     def run(arguments: Pointer[ListArguments], tiles: Pointer[Tile]) -> None:
         op, tile = arguments[0], tiles[0]
@@ -111,35 +97,38 @@ def list_events(value_bytes: int, copy_bytes: int, wide: bool) -> Callable[..., 
                 for column in range(column_count):
                     table(starts)[column] = end
                     x = columns[column]
-                    if copy_bytes:  # the queue's fillers read this place, so even in the padding it must be no NaN
-                        machine.pointer(values, copy_type)[column * shared.channels] = 0
                     for index in range(inside if x >= 0 else 0):
                         cursor = cursors[index]
-                        place = column * shared.channels + cursor.place
-                        if repeats:
-                            end = list_repeated(end, cursor, x, place)
-                            continue
-                        if value_bytes:  # its words start at bit 0, so this copy overwrites no earlier word's values
-                            amounts = vec.load(cursor.address + x * cursor.pixel, dtype, WORD)
-                            vec.store(values + copy_bytes * place, vec.convert(amounts, copy_type))
-                            for line in range(0, value_bytes * WORD, 64):  # unlike bits, they leave the cache
-                                machine.prefetch(cursor.address + (x + _PIXELS_AHEAD) * cursor.pixel + line)
-                            spikes = vec.to_word(amounts != 0)
+                        pixel = cursor.address + x * cursor.pixel
+                        if value_bytes:
+                            amounts = vec.load(pixel, dtype, lanes)
+                            for line in range(0, value_bytes * lanes, 64):  # unlike bits, they leave the cache
+                                machine.prefetch(pixel + _PIXELS_AHEAD * cursor.pixel + line)
+                            spikes = bits(vec.to_word(amounts != 0) & bits(cursor.mask))
+                            values = lists.store_chosen(values, spikes, amounts)
                         else:
-                            spikes = machine.pointer(cursor.address + x * cursor.pixel, bits)[0]
-                        end = vec.store_positions(end, bits(spikes & bits(cursor.mask)), place)
+                            spikes = bits(machine.pointer(pixel, bits)[0] & bits(cursor.mask))
+                        end = lists.store_positions(end, spikes, column * shared.channels + cursor.place)
                 table(starts)[column_count] = end
                 starts += 8 * (column_count + 1)
-                values += copy_bytes * column_count * shared.channels
-        if copy_bytes:
-            machine.pointer(values, copy_type)[0] = 0
 
     return run
 
 
 @kernel
-def queue_windows() -> Callable[..., None]:
+def queue_windows(value_bytes: int, factor_bytes: int) -> Callable[..., None]:
     """With no gaps in the queue, adding can read events well before it needs them, whichever window they are in."""
+    value_type, factor_type = VALUE_TYPES.get(value_bytes), VALUE_TYPES.get(factor_bytes)
+    values_at_once = WORD if factor_bytes == 4 else 2 * WORD
+
+    @inlined
+    def queue_values(values: int, count: int, factors: int) -> None:
+        copied = 0
+        while copied == 0 or copied < count:
+            listed = vec.load(values + value_bytes * copied, value_type, values_at_once)
+            vec.store(factors + factor_bytes * copied, vec.convert(listed, factor_type))
+            copied += values_at_once
+        vec.store(factors + factor_bytes * count, vec.zeros(factor_type, GROUP))  # even a filler's must be no NaN
 
     def run(arguments: Pointer[EventList], tiles: Pointer[Tile]) -> None:
         shared, tile = arguments[0], tiles[0]
@@ -155,6 +144,10 @@ def queue_windows() -> Callable[..., None]:
                         vec.store(queue + copied, vec.load(start + copied, np.int16, _COPIED_AT_ONCE) - first_place)
                         copied += 2 * _COPIED_AT_ONCE
                     table(queue + size)[0] = fillers
+                    if value_bytes:
+                        listed, queued = (start - scratch - shared.events) >> 1, (queue - scratch - shared.queue) >> 1
+                        values = scratch + shared.values + value_bytes * listed
+                        queue_values(values, size >> 1, scratch + shared.factors + factor_bytes * queued)
                     queue += (size + 2 * GROUP - 1) & -2 * GROUP
                     table(ends)[0] = queue
                     starts, ends = starts + 8 * shared.advance, ends + 8

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from msd_cpu.kernels.tiles import WORD, Tensor, Tile, at, first_lanes, locate, steps_of, table
-from msd_cpu.native import Pointer, inlined, kernel, machine, vec
+from msd_cpu.native import Pointer, inlined, kernel, lists, machine, vec
 from msd_cpu.native.processor import HAS_AVX512
 
 # Where the events lie. PLANES is the caller's array as it is, channels first. The others have one word a pixel.
@@ -65,10 +65,10 @@ def _find(cells: int, count: int, mask: int, first: int, cursor: int) -> int:
     whole = count - count % _WIDE
     for start in range(0, whole, _WIDE):
         busy = (vec.load(cells + 4 * start, np.int32, _WIDE) & mask) != 0
-        cursor = vec.store_positions(cursor, vec.to_word(busy), first + start)
+        cursor = lists.store_positions(cursor, vec.to_word(busy), first + start)
     for start in range(whole, count, WORD):
         busy = (vec.load_where(first_lanes(count - start), cells + 4 * start, np.int32) & mask) != 0
-        cursor = vec.store_positions(cursor, vec.to_word(busy), first + start)
+        cursor = lists.store_positions(cursor, vec.to_word(busy), first + start)
     return cursor
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msd_cpu.kernels.tiles import WORD, Tensor, Tile, at, first_lanes, locate, steps_of, table
-from msd_cpu.native import Pointer, kernel, vec
+from msd_cpu.native import Pointer, kernel, machine, vec
 
 SURVEYED_WORDS = 32
 
@@ -20,21 +20,17 @@ class SurveyArguments(NamedTuple):
 
 
 @kernel
-def survey_bytes(by_size: bool) -> Callable[..., None]:
-    """Fixed words at each step. Unlike a count within the tile, that is the same however a run is cut.
-
-    With `by_size`, a spike of 3 counts three times.
-    """
+def survey_bytes() -> Callable[..., None]:
+    """Fixed words at each step. Unlike a count within the tile, that is the same however a run is cut."""
 
     def run(arguments: Pointer[SurveyArguments], tiles: Pointer[Tile]) -> None:
         op, tile = arguments[0], tiles[0]
         source, busy = locate(op.source, tile), 0
         for step in range(tile.steps):
-            spikes = 0.0
+            spikes = 0
             for index in range(SURVEYED_WORDS):
                 values = vec.load(at(source, step, 0, 0) + table(op.words)[index], np.int8, WORD)
-                sizes = vec.convert(values if by_size else values != 0, np.float32)
-                spikes += vec.total(vec.where(first_lanes(op.channels), sizes, 0))
+                spikes += machine.count_bits(vec.to_word(values != 0) & vec.to_word(first_lanes(op.channels)))
             busy |= (spikes >= op.busy_from) << step
         table(locate(op.busy, tile).offset)[0] = busy
 

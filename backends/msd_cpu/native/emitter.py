@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 
-BOOLEAN, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
+BOOLEAN, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 _Operator = Callable[["Register", Any], "Register"]
@@ -15,6 +15,12 @@ _Operator = Callable[["Register", Any], "Register"]
 def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     module, declared = builder.module, ir.FunctionType(result, [value.type for value in values])
     return builder.call(module.globals.get(name) or ir.Function(module, declared, name), values)
+
+
+def lanes_of(builder: Any, value: Any, first: int, count: int) -> Any:
+    """Those past its end are undefined."""
+    picks = [min(lane, value.type.count) for lane in range(first, first + count)]
+    return builder.shuffle_vector(value, value.type(ir.Undefined), ir.VectorType(I32, count)(picks))
 
 
 def spread(builder: Any, scalar: Any, vector: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-__all__ = ["UNREGISTERED", "Pointer", "Vector", "inlined", "machine", "vec"]
+__all__ = ["UNREGISTERED", "Pointer", "Vector", "inlined", "lists", "machine", "vec"]
 
 Item = TypeVar("Item")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,6 +41,6 @@ def _on_first_use(name: str) -> ModuleType:
 
 
 if TYPE_CHECKING:
-    from msd_cpu.native import machine, vec
+    from msd_cpu.native import lists, machine, vec
 else:
-    machine, vec = _on_first_use("machine"), _on_first_use("vec")
+    lists, machine, vec = map(_on_first_use, ("lists", "machine", "vec"))

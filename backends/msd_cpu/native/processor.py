@@ -11,6 +11,9 @@ FEATURES = os.environ.get(
 HAS_AVX512 = "+avx512f" in FEATURES
 HAS_COMPRESS = "+avx512vbmi2" in FEATURES
 HAS_INTEGER_DOTS = HAS_AVX512 and "+avx512vnni" in FEATURES
+# The instruction that sums pairs of products of bytes, and the bytes that it takes.
+_BYTE_DOTS = {"+avx512bw": ("llvm.x86.avx512.pmaddubs.w.512", 64), "+avx2": ("llvm.x86.avx2.pmadd.ub.sw", 32)}
+BYTE_DOT = next((dot for feature, dot in _BYTE_DOTS.items() if feature in FEATURES), None)
 LANES = 16 if HAS_AVX512 else 8  # float32 values in a register; on Arm, in two
 
 

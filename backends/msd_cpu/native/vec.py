@@ -10,18 +10,16 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from msd_cpu.native import emitter
-from msd_cpu.native.emitter import BOOLEAN, F32, F64, I32, I64, Register, call_llvm, spread
+from msd_cpu.native.emitter import BOOLEAN, F32, F64, I16, I32, Register, call_llvm, lanes_of, spread
 from msd_cpu.native.machine import Emitter
 from msd_cpu.native.machine import primitive as machine_primitive
-from msd_cpu.native.processor import HAS_COMPRESS, HAS_INTEGER_DOTS
+from msd_cpu.native.processor import BYTE_DOT, HAS_INTEGER_DOTS
 
-_I16 = ir.IntType(16)
 _SCALARS = {types.float32: F32, types.float64: F64, types.boolean: BOOLEAN}
 
 
@@ -51,7 +49,9 @@ class VectorType(types.Type):  # type: ignore[misc]
             return whole
         parts = self.parts(ir.Undefined)
         for index in range(self.parts.count):
-            parts = builder.insert_value(parts, _lanes(builder, whole, index * self.part_lanes, self.part_lanes), index)
+            parts = builder.insert_value(
+                parts, lanes_of(builder, whole, index * self.part_lanes, self.part_lanes), index
+            )
         return parts
 
 
@@ -74,12 +74,6 @@ def _on_whole_vectors(argument_types: Sequence[Any], result: Any, emit: Emitter)
 def primitive(typer: Callable[..., tuple[Any, Emitter]]) -> Any:
     """As `machine.primitive`, for code that takes and gives whole vectors."""
     return machine_primitive(functools.wraps(typer)(lambda *given: _on_whole_vectors(given, *typer(*given))))
-
-
-def _lanes(builder: Any, value: Any, first: int, count: int) -> Any:
-    """Those past its end are undefined."""
-    picks = [min(lane, value.type.count) for lane in range(first, first + count)]
-    return builder.shuffle_vector(value, value.type(ir.Undefined), ir.VectorType(I32, count)(picks))
 
 
 def _concatenated(builder: Any, parts: list[Any]) -> Any:
@@ -148,20 +142,49 @@ def dot_shorts(values: Any, weights: Any, total: Any) -> tuple[Any, Emitter]:
     return _lanewise((values, weights, total), functools.partial(_dot, "vpdpwssd") if HAS_INTEGER_DOTS else _dot_halves)
 
 
+@primitive
+def dot_byte_rows(values: Any, first: Any, second: Any, half: Any) -> tuple[Any, Emitter]:
+    """As int16: the low byte of `values` times the bytes `first`, plus its high byte times `second`.
+
+    It takes one `half`, 0 or 1, of every 16 lanes, since that is what one instruction can pair. `values` are 0 to 127.
+    """
+    result = VectorType(types.int16, first.lanes // 2)
+    lanes = [lane for lane in range(first.lanes) if lane // 8 % 2 == half.literal_value]
+    picks = ir.VectorType(I32, first.lanes)([lane + row * first.lanes for lane in lanes for row in range(2)])
+
+    def emit(_: Any, builder: Any, values: Any, first: Any, second: Any, __: Any) -> Any:
+        weights = builder.shuffle_vector(first, second, picks)
+        factors = builder.bitcast(spread(builder, values, result.in_registers), weights.type)
+        if not BYTE_DOT:
+            return _sums_of_pairs(builder, factors, weights, I16)
+        name, size = BYTE_DOT
+        sums = []
+        for start in range(0, weights.type.count, size):
+            operands = (lanes_of(builder, each, start, size) for each in (factors, weights))
+            sums.append(call_llvm(builder, name, ir.VectorType(I16, size // 2), *operands))
+        return _concatenated(builder, sums)
+
+    return result, emit
+
+
+def _sums_of_pairs(builder: Any, a: Any, b: Any, item: Any) -> Any:
+    """Of neighbouring products. Written so that LLVM finds the one instruction for it, such as pmaddwd."""
+    count = a.type.count
+    products = builder.mul(*(builder.sext(each, ir.VectorType(item, count)) for each in (a, b)))
+    picks = (ir.VectorType(I32, count // 2)(list(range(first, count, 2))) for first in (0, 1))
+    return builder.add(*(builder.shuffle_vector(products, products, each) for each in picks))
+
+
 def _dot_halves(values: Register, weights: Register, total: Register) -> Register:
-    """Written so that LLVM finds the one instruction for it, such as pmaddwd."""
-    builder, lanes = total.builder, total.value.type.count
-    shorts, wide = ir.VectorType(_I16, 2 * lanes), ir.VectorType(I32, 2 * lanes)
-    products = builder.mul(*(builder.sext(builder.bitcast(each.value, shorts), wide) for each in (values, weights)))
-    picks = (ir.VectorType(I32, lanes)(list(range(first, 2 * lanes, 2))) for first in (0, 1))
-    pairs = builder.add(*(builder.shuffle_vector(products, products, each) for each in picks))
+    builder, shorts = total.builder, ir.VectorType(I16, 2 * total.value.type.count)
+    pairs = _sums_of_pairs(builder, builder.bitcast(values.value, shorts), builder.bitcast(weights.value, shorts), I32)
     return Register(builder, builder.add(total.value, pairs))
 
 
 def _dot(instruction: str, values: Register, weights: Register, total: Register) -> Register:
     builder, sums = total.builder, []
     for first in range(0, total.value.type.count, 16):
-        operands = [_lanes(builder, operand.value, first, 16) for operand in (total, values, weights)]
+        operands = [lanes_of(builder, operand.value, first, 16) for operand in (total, values, weights)]
         sums.append(call_llvm(builder, f"llvm.x86.avx512.{instruction}.512", operands[0].type, *operands))
     return Register(builder, _concatenated(builder, sums))
 
@@ -196,7 +219,7 @@ def largest(values: Any) -> tuple[Any, Emitter]:
 def _reduced(vector: VectorType, combine: Callable[[Register, Register], Register]) -> tuple[Any, Emitter]:
     def emit(_: Any, builder: Any, values: Any) -> Any:
         while half := values.type.count // 2:
-            values = combine(*(Register(builder, _lanes(builder, values, first, half)) for first in (0, half))).value
+            values = combine(*(Register(builder, lanes_of(builder, values, first, half)) for first in (0, half))).value
         return builder.extract_element(values, I32(0))
 
     return vector.dtype, emit
@@ -233,7 +256,7 @@ def subtotal(values: Any) -> tuple[Any, Emitter]:
 def head(values: Any, lanes: Any) -> tuple[Any, Emitter]:
     """The first `lanes` of `values`."""
     result = VectorType(values.dtype, lanes.literal_value)
-    return result, lambda _, builder, values, __: _lanes(builder, values, 0, result.in_registers.count)
+    return result, lambda _, builder, values, __: lanes_of(builder, values, 0, result.in_registers.count)
 
 
 @primitive
@@ -251,7 +274,7 @@ def lane_numbers() -> tuple[Any, Emitter]:
 def _load(vector: VectorType) -> tuple[Any, Emitter]:
     def emit(_: Any, builder: Any, address: Any, *__: Any) -> Any:
         values = builder.load(builder.inttoptr(address, vector.in_memory.as_pointer()), align=1)
-        return _lanes(builder, values, 0, vector.in_registers.count)
+        return lanes_of(builder, values, 0, vector.in_registers.count)
 
     return vector, emit
 
@@ -281,7 +304,7 @@ def load_where(mask: Any, address: Any, dtype: Any) -> tuple[Any, Emitter]:
 @primitive
 def store(address: Any, values: Any) -> tuple[Any, Emitter]:
     return types.void, lambda _, builder, address, value: builder.store(
-        _lanes(builder, value, 0, values.lanes), builder.inttoptr(address, values.in_memory.as_pointer()), align=1
+        lanes_of(builder, value, 0, values.lanes), builder.inttoptr(address, values.in_memory.as_pointer()), align=1
     )
 
 
@@ -307,52 +330,3 @@ def to_word(mask: Any) -> tuple[Any, Emitter]:
 def from_word(word: Any) -> tuple[Any, Emitter]:
     mask = VectorType(types.boolean, 32)
     return mask, lambda _, builder, word: builder.bitcast(word, mask.in_registers)
-
-
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-_SET_BITS = np.argsort(~_BITS, kind="stable")  # for each byte, the positions of its set bits
-
-
-@primitive
-def store_positions(address: Any, word: Any, first: Any) -> tuple[Any, Emitter]:
-    """Store the position of each set bit of `word`, counting from `first`, as uint16. Returns the address after them.
-
-    `word` has 32 or 64 bits. It may write up to 64 bytes too many.
-    """
-    return types.int64, _compress_positions if HAS_COMPRESS else _look_up_positions
-
-
-def _store_places(builder: Any, address: Any, places: Any, first: Any, bits: Any) -> Any:
-    """Store `places` + `first`, and return the address after as many as `bits` has set."""
-    start = spread(builder, builder.trunc(first, _I16), places.type)
-    builder.store(builder.add(places, start), builder.inttoptr(address, places.type.as_pointer()), align=1)
-    return builder.add(address, builder.shl(builder.ctpop(builder.zext(bits, I64)), I64(1)))
-
-
-def _look_up_positions(context: Any, builder: Any, address: Any, word: Any, first: Any) -> Any:
-    group = ir.VectorType(_I16, 8)
-    table = context.insert_const_bytes(builder.module, _SET_BITS.astype(np.uint16).tobytes(), "set_bits")
-    for bit in range(0, word.type.width, 8):
-        bits = builder.trunc(builder.lshr(word, word.type(bit)), ir.IntType(8))
-        row = builder.gep(builder.bitcast(table, group.as_pointer()), [builder.zext(bits, I64)])
-        places = builder.add(builder.load(row, align=1), group([bit] * 8))
-        address = _store_places(builder, address, places, first, bits)
-    return address
-
-
-def _compress_positions(_: Any, builder: Any, address: Any, word: Any, first: Any) -> Any:
-    width = word.type.width
-    every = ir.VectorType(ir.IntType(512 // width), width)(list(range(width)))
-    mask = builder.bitcast(word, ir.VectorType(BOOLEAN, width))
-    name = f"llvm.x86.avx512.mask.compress.v{width}i{512 // width}"
-    found = call_llvm(builder, name, every.type, every, every, mask)
-
-    def store_from(lane: int) -> Any:
-        half = builder.shuffle_vector(found, found, ir.VectorType(I32, 32)(list(range(lane, lane + 32))))
-        places = builder.zext(half, ir.VectorType(_I16, 32))
-        return _store_places(builder, builder.add(address, I64(2 * lane)), places, first, word)
-
-    if width > 32:
-        with builder.if_then(builder.icmp_unsigned(">", builder.ctpop(word), word.type(32)), likely=False):
-            store_from(32)
-    return store_from(0)

@@ -23,7 +23,7 @@ _BAND_COLUMNS = 32
 _LAST_EVENT = 2**16 - 1
 _LABELS = {
     **dict.fromkeys(("binary", "scattered"), "events"),
-    **dict.fromkeys(("repeated", "graded"), "graded events"),
+    "graded": "graded events",
     **dict.fromkeys(("depthwise", "dense"), DENSE),
 }
 
@@ -52,7 +52,7 @@ def _group_calls(
 ) -> Iterable[KernelCall]:
     conv = group[0]
     match conv.method:
-        case "binary" | "repeated" | "graded":
+        case "binary" | "graded":
             return _event_driven(builder, group, tiling, target, overwrite)
         case "scattered":
             return [scatter_call(builder, conv, tiling, target, overwrite)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from msd_cpu.kernels import events
 from msd_cpu.kernels.driver import KernelCall
-from msd_cpu.kernels.event_sums import FLOATS, AddArguments, add_weights
+from msd_cpu.kernels.event_sums import WEIGHT_BYTES, AddArguments, add_weights
 from msd_cpu.kernels.events import ColumnWord
 from msd_cpu.kernels.patterns import add_patterns, gather_columns
 from msd_cpu.kernels.tiles import WORD, Tensor
@@ -48,42 +48,39 @@ class WindowColumns:
     def calls(self, block: WeightBlock, target: Tensor, overwrite: bool, done: Tensor) -> Iterator[KernelCall]:
         builder, graded = self.builder, self.method == "graded"
         sources = (strip.source for strip in block.strips)
-        value_bytes = builder.value_bytes(*sources) if graded else int(self.method == "repeated")
+        value_bytes = builder.value_bytes(*sources) if graded else 0
+        factor_bytes = WEIGHT_BYTES[block.spans[0].form] if graded else 0
         words = list(self._words(block, value_bytes))
         channels = sum(places(strip, block.by_pattern) for strip in block.strips)
-        copy_bytes = (4 if block.spans[0].form == FLOATS else 2) if graded else 0
-        repeats = 1 if graded else max(1, *(strip.bounds[1] for strip in block.strips))
-        shared = self._event_list(target, channels, repeats, copy_bytes, done)
+        shared = self._event_list(target, channels, value_bytes, factor_bytes, done)
 
         if block.by_pattern:
             collect = gather_columns()
         else:
-            word_bytes = WORD * value_bytes if value_bytes else WORD // 8
-            words = words if graded else _joined(words, word_bytes)
-            has_wide_words = len(words) < len(block.strips)
-            collect = events.list_events(value_bytes, copy_bytes, has_wide_words)
+            words = _joined(words, WORD * value_bytes if value_bytes else WORD // 8)
+            collect = events.list_events(value_bytes, len(words) < len(block.strips))
         listing = events.ListArguments(shared, builder.constants.records(words), len(words), self.column_table)
         yield builder.call(collect, listing)
         if not block.by_pattern:
-            yield builder.call(events.queue_windows(), shared)
+            yield builder.call(events.queue_windows(value_bytes, factor_bytes), shared)
         for first, end, form, lanes, address in block.spans:
             add = add_patterns(form, lanes) if block.by_pattern else add_weights(form, lanes, graded)
             yield builder.call(add, AddArguments(shared, address, first, end, overwrite))
 
     def _event_list(
-        self, target: Tensor, channels: int, repeats: int, copy_bytes: int, done: Tensor
+        self, target: Tensor, channels: int, value_bytes: int, factor_bytes: int, done: Tensor
     ) -> events.EventList:
         """Room for the worst case, in which every input spikes. The pages that are never reached cost nothing."""
         slack = 4 * LINE  # kernels write whole vectors
         # A load waits for any earlier store to the same place in a page, so short lists keep off the cursors'.
         events_at = events.CURSOR_BYTES + round_up(8 * self.count, PAGE)
-        values_at = events_at + round_up(2 * self.count * channels * repeats + slack, LINE)
-        ends_at = values_at + round_up(copy_bytes * self.count * channels + slack, LINE)
+        listed, queued = self.count * channels, self.windows * (self.width * channels + events.GROUP)
+        values_at = events_at + round_up(2 * listed + slack, LINE)
+        ends_at = values_at + round_up(value_bytes * listed + slack, LINE)
         queue_at = ends_at + round_up(8 * self.windows + slack, LINE)
-        scratch = self.builder.scratch(
-            queue_at + 2 * self.windows * (self.width * channels * repeats + events.GROUP) + slack
-        )
-        places = events_at, values_at, ends_at, queue_at
+        factors_at = queue_at + round_up(2 * queued + slack, LINE)
+        scratch = self.builder.scratch(factors_at + factor_bytes * queued + slack)
+        places = events_at, values_at, ends_at, queue_at, factors_at
         return events.EventList(target, scratch, *places, self.width, self.advance, channels, done)
 
     def _words(self, block: WeightBlock, value_bytes: int) -> Iterator[ColumnWord]:

@@ -44,18 +44,16 @@ class DenseConv:
     def calls_for_busy_steps(self) -> list[KernelCall]:
         """For a conv on graded spikes. They mark the steps that they do. There are none if listing always wins."""
         builder, conv, node = self.builder, self.conv, self.builder.graph[self.conv.source]
-        is_graded = conv.method in ("repeated", "graded")
-        if not is_graded or conv.source not in builder.bytes_of or conv.groups > 1 or self._has_substeps:
+        if conv.method != "graded" or conv.source not in builder.bytes_of or conv.groups > 1 or self._has_substeps:
             return []
         source = builder.values(conv.source, 1)
         if HAS_INTEGER_DOTS and node.signal.is_events and is_integer(conv.weight) and fits_bytes(conv.weight):
             share = max(_BUSY_FOR_BYTES - _LISTING_COST / len(conv.weight), _LEAST_BUSY)
-            share /= 2 if conv.method == "graded" else 1  # its rows are int16, and are multiplied
             return [self._survey(source, share), *self._slide(FULL_BYTES, source, STEPS_DONE)]
         # Floats round by the kernel, so in a layer that could have batch lanes, one sample mustn't choose for others.
         is_map = len(builder.layout.graph[conv.source].signal.shape) > 1
         # Only sums and pools of spikes get so busy, and 8-bit rows beat floats even then.
-        if is_map and not isinstance(node.op, Population) and conv.method == "graded":
+        if is_map and not isinstance(node.op, Population):
             return [self._survey(source, _BUSY_FOR_FLOATS), *self._slide(FULL, builder.floats(conv.source), STEPS_DONE)]
         return []
 
@@ -70,7 +68,7 @@ class DenseConv:
         places = np.random.default_rng(0).integers((height, width, channels - counted + 1), size=(SURVEYED_WORDS, 3))
         words = self.builder.constants.array(places @ (source.row, source.pixel, 1))
         arguments = SurveyArguments(source, words, counted, round(share * counted * SURVEYED_WORDS), STEPS_DONE)
-        return self.builder.call(survey_bytes(self.conv.method == "repeated"), arguments)
+        return self.builder.call(survey_bytes(), arguments)
 
     def _narrowed(self, source: Tensor) -> tuple[KernelCall, Tensor]:
         """Each tile fills in the rows that it reads, in its thread's own copy of the source."""

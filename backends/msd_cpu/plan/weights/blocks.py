@@ -9,18 +9,17 @@ import numpy as np
 
 from msd_compile.ir import Array, Bounds, Node
 from msd_compile.ir.types import EXACT_LIMIT, is_integer
-from msd_cpu.kernels.event_sums import BYTES, FLOATS, SHORTS
+from msd_cpu.kernels.event_sums import BYTES, FLOATS, GRADED_BYTES, SHORTS, WEIGHT_BYTES
 from msd_cpu.kernels.events import MOST_WORDS
 from msd_cpu.kernels.patterns import GROUP_ROWS, PATTERN_BITS
 from msd_cpu.kernels.tiles import WORD
 from msd_cpu.native.processor import HAS_AVX512
-from msd_cpu.plan.memory import INT16_LIMIT, Constants, fits_bytes, round_up
+from msd_cpu.plan.memory import INT8_LIMIT, INT16_LIMIT, LINE, Constants, fits_bytes, round_up
 from msd_cpu.plan.weights.planar import Method
 
 BLOCK_BYTES = 48 * 1024
 MOST_ROWS = BLOCK_BYTES // 64  # in a block, unless it is a single strip
-_WEIGHT_BYTES = {FLOATS: 4, SHORTS: 2, BYTES: 1}
-_LANES = {FLOATS: 64, SHORTS: 128, BYTES: 128}  # for a layer too wide to sum at once
+_LANES = {FLOATS: 64, SHORTS: 128, BYTES: 128, GRADED_BYTES: 128}  # for a layer too wide to sum at once
 _FEWEST_ROWS = 64  # in a block of graded spikes' weights; with fewer, int16 is no faster than floats
 _MOST_FLOAT_LANES = 96 if HAS_AVX512 else 64
 
@@ -69,12 +68,12 @@ def pack(
     strips: Sequence[WeightStrip], outputs: int, method: Method, rate: float, constants: Constants
 ) -> list[WeightBlock]:
     """The blocks are the same for any thread count and batch size, and so is the order of every sum."""
-    form, peaks = _narrowest_form(strips, only_adds=method != "graded")
+    form, peaks = _narrowest_form(strips, method == "graded")
     by_pattern = method == "binary" and _patterns_pay(strips, form, outputs, rate)
     if by_pattern and form == BYTES:
         form = SHORTS
     first_form, lanes = _row_format(form, outputs)
-    row_bytes = lanes * _WEIGHT_BYTES[first_form] * (_pattern_rows_in_use(rate) if by_pattern else 1)
+    row_bytes = round_up(lanes * WEIGHT_BYTES[first_form], LINE) * (_pattern_rows_in_use(rate) if by_pattern else 1)
     sizes = [math.ceil(strip.weight[0].size * row_bytes) for strip in strips]
     blocks = list(_blocks(strips, sizes, peaks))
     spans = [list(_spans(block, form, lanes, by_pattern)) for block in blocks]
@@ -91,14 +90,17 @@ def pack(
     return packed
 
 
-def _narrowest_form(strips: Sequence[WeightStrip], only_adds: bool) -> tuple[int, list[int]]:
+def _narrowest_form(strips: Sequence[WeightStrip], graded: bool) -> tuple[int, list[int]]:
     """If the sums are taken in int16, also how large each strip's can get."""
     if is_integer(*(strip.weight for strip in strips)):
         peaks = list(map(_peak, strips))
         rows = sum(strip.weight[0].size for strip in strips)
         blocks_stay_long = sum(peaks) * min(rows, _FEWEST_ROWS) < rows * INT16_LIMIT
-        if max(peaks) < INT16_LIMIT and (only_adds or blocks_stay_long):
-            return BYTES if only_adds and all(fits_bytes(strip.weight) for strip in strips) else SHORTS, peaks
+        if max(peaks) < INT16_LIMIT and (not graded or blocks_stay_long):
+            spikes_fit = all(0 <= strip.bounds[0] <= strip.bounds[1] < INT8_LIMIT for strip in strips)
+            if spikes_fit and all(fits_bytes(strip.weight) for strip in strips):
+                return GRADED_BYTES if graded else BYTES, peaks
+            return SHORTS, peaks
     return FLOATS, [0] * len(strips)
 
 
@@ -138,7 +140,7 @@ def _row_format(form: int, outputs: int) -> tuple[int, int]:
     if form == FLOATS:
         return form, round_up(outputs, 16) if outputs <= _MOST_FLOAT_LANES else _LANES[form]
     lanes = min(round_up(outputs, WORD), _LANES[form])
-    return SHORTS if lanes == WORD else form, lanes
+    return SHORTS if lanes == WORD and form == BYTES else form, lanes
 
 
 def _blocks(strips: Sequence[WeightStrip], sizes: Sequence[int], peaks: Sequence[int]) -> Iterator[list[WeightStrip]]:
@@ -187,8 +189,10 @@ def _pattern_sums(rows: Array) -> Array:
 
 
 def _encode(rows: Array, form: int) -> Array:
-    if form == BYTES:
+    if WEIGHT_BYTES[form] == 1:
         low, high = np.split(np.pad(rows, ((0, 0), (0, 0), (0, -rows.shape[2] % 64))), 2, axis=-1)
+        if form == GRADED_BYTES:
+            return np.stack([low.reshape(-1, 8), high.reshape(-1, 8)], axis=1).astype(np.int8)
         rows = high * 256 + (low + 128)
     with np.errstate(over="ignore"):  # a pattern's sum overflows as adding its weights one by one would
         return rows.astype(np.float32 if form == FLOATS else np.int16)

@@ -10,14 +10,12 @@ from msd_compile.ir.types import is_integer
 from msd_compile.ir.views import pieces
 from msd_cpu.kernels import scatter
 from msd_cpu.kernels.tiles import WORD
-from msd_cpu.plan.memory import fits_bytes
 
 _WIDEST_LISTED_KERNEL = 256
 _FEW_CHANNELS = 4  # up to here, multiplying by zeros is cheaper than listing graded spikes
-_MOST_REPEATED = 16  # spikes at once; up to here, each is listed by itself, for the faster rows of 8-bit weights
 _MOST_PLANES = 4  # with more channels, turning an input into words first pays
 
-Method = Literal["binary", "repeated", "graded", "scattered", "dense", "depthwise"]
+Method = Literal["binary", "graded", "scattered", "dense", "depthwise"]
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,12 @@ class PlanarConv:
         elif listable and source.signal.kind == "spikes":
             method = "binary"
         elif listable and carries_events(graph, source.name) and channels > _FEW_CHANNELS:
-            low, high = source.signal.bounds or (-1, 0)
-            is_small = low >= 0 and high <= _MOST_REPEATED
-            method = "repeated" if is_small and is_integer(weight) and fits_bytes(weight) else "graded"
+            method = "graded"
         return cls(node.name, source.name, weight, op.groups, window, method, exact)
 
     @property
     def is_listed(self) -> bool:
-        return self.method in ("binary", "repeated", "graded")
+        return self.method in ("binary", "graded")
 
     def needs(self, graph: Graph) -> list[str]:
         """The nodes whose values it reads. The event kernels see through Concat and Slice."""

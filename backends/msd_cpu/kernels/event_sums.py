@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from msd_cpu.kernels.events import GROUP, EventList, end_row
-from msd_cpu.kernels.tiles import Tile, at, deposit, locate, steps_of, table
+from msd_cpu.kernels.tiles import Tile, at, deposit, locate, prefetch_range, steps_of, table
 from msd_cpu.native import Pointer, Vector, inlined, kernel, machine, vec
 from msd_cpu.native.processor import LANES
 
@@ -14,6 +14,8 @@ from msd_cpu.native.processor import LANES
 # GRADED_BYTES has eight low outputs and eight high ones in turn, and its rows are multiplied two at a time.
 FLOATS, SHORTS, BYTES, GRADED_BYTES = range(4)
 WEIGHT_BYTES = {FLOATS: 4, SHORTS: 2, BYTES: 1, GRADED_BYTES: 1}  # and those of a graded spike's factor
+
+NAMED_ROWS = -1  # with few windows, most rows are never read
 
 Groups = tuple[int, int, int, int]  # the next ones in the queue
 
@@ -27,10 +29,11 @@ class AddArguments(NamedTuple):
 
 
 @kernel
-def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
+def add_weights(form: int, lanes: int, graded: bool, fetched: int) -> Callable[..., None]:
     """The sums of `lanes` outputs stay in registers for a whole window. Planning proves that int16 holds them.
 
     Loads are what limits this loop. Those of a row can't start until its event has arrived, so events are read early.
+    Each window fetches some of the next outputs' weights: so many bytes, or the NAMED_ROWS.
     """
     paired, dtype = WEIGHT_BYTES[form] == 1, np.float32 if form == FLOATS else np.int16
     pairs = 32 if lanes <= 64 else 64
@@ -84,6 +87,11 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
             low -= (high << 8) + 64 * (end - start)  # 128 for each event
         return low, high, ahead
 
+    @inlined
+    def fetch_rows(start: int, end: int, rows: int) -> None:
+        for cursor in range(start, end, 2):
+            prefetch_range(rows + machine.pointer(cursor, np.int16)[0] * row_bytes, row_bytes)
+
     def run(arguments: Pointer[AddArguments], tiles: Pointer[Tile]) -> None:
         op, tile = arguments[0], tiles[0]
         shared, target, scratch = op.shared, locate(op.shared.target, tile), locate(op.shared.scratch, tile).offset
@@ -102,10 +110,11 @@ def add_weights(form: int, lanes: int, graded: bool) -> Callable[..., None]:
                         deposit(output, low, op.overwrite)
                         if lanes > width:
                             deposit(output + 4 * width, vec.head(high, high_lanes), op.overwrite)
-                        if upcoming < weights + 2 * table_bytes:  # the next outputs' weights, before they are needed
-                            for line in range(4):
-                                machine.prefetch(upcoming + 64 * line)
-                            upcoming += 256
+                        if fetched == NAMED_ROWS:
+                            fetch_rows(start, end, weights + table_bytes)
+                        elif upcoming < weights + 2 * table_bytes:
+                            prefetch_range(upcoming, fetched)
+                            upcoming += fetched
                         factors += (factor_bytes * (end - start)) >> 1
                         start, end, ends = end, next_end, ends + 8
                         output += target.pixel

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msd_cpu.kernels.tiles import VALUE_TYPES, WORD, Tensor, Tile, at, locate, steps_of, table
+from msd_cpu.kernels.tiles import VALUE_TYPES, WORD, Tensor, Tile, at, locate, prefetch_range, steps_of, table
 from msd_cpu.native import Pointer, inlined, kernel, lists, machine, vec
 
 GROUP = 4  # events in an int64
@@ -102,8 +102,8 @@ def list_events(value_bytes: int, wide: bool) -> Callable[..., None]:
                         pixel = cursor.address + x * cursor.pixel
                         if value_bytes:
                             amounts = vec.load(pixel, dtype, lanes)
-                            for line in range(0, value_bytes * lanes, 64):  # unlike bits, they leave the cache
-                                machine.prefetch(pixel + _PIXELS_AHEAD * cursor.pixel + line)
+                            # Unlike bits, they leave the cache.
+                            prefetch_range(pixel + _PIXELS_AHEAD * cursor.pixel, value_bytes * lanes)
                             spikes = bits(vec.to_word(amounts != 0) & bits(cursor.mask))
                             values = lists.store_chosen(values, spikes, amounts)
                         else:

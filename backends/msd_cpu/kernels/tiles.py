@@ -81,6 +81,12 @@ def steps_of(tensor: Tensor, tile: Tile) -> int:
 
 
 @inlined
+def prefetch_range(address: int, size: int) -> None:
+    for line in range(0, size, 64):
+        machine.prefetch(address + line)
+
+
+@inlined
 def deposit(address: int, sums: Vector, overwrite: int) -> None:
     """Set the floats at `address` to `sums`, or add `sums` to them."""
     values = vec.convert(sums, np.float32)

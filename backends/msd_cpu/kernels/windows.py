@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from msd_cpu.kernels.tiles import Tensor, Tile, at, deposit, locate, steps_of, table
+from msd_cpu.kernels.tiles import Tensor, Tile, at, deposit, locate, prefetch_range, steps_of, table
 from msd_cpu.native import Pointer, Vector, inlined, kernel, machine, vec
 from msd_cpu.native.processor import HAS_AVX512
 
@@ -14,6 +14,8 @@ FULL, FULL_EXACT, FULL_BYTES, FULL_SHORTS, DEPTHWISE, MAXIMUM = range(6)
 SUM_TYPES = {FULL_EXACT: np.float64, FULL_BYTES: np.int32, FULL_SHORTS: np.int32}
 MOST_LANES = 64 if HAS_AVX512 else 16
 PIXELS = tuple(range(6))  # computed side by side: with the widest vectors, their sums fill the registers
+_FEW_INPUTS = 16  # up to here, adding padding costs less than looking for it
+_BYTES_AHEAD = 4096  # of the weights
 
 
 class Taps(NamedTuple):
@@ -56,12 +58,12 @@ def _list_sites(op: WindowArguments, tile: Tile, sites: int) -> int:
     """Returns their number. The last is repeated, for the last group to compute again."""
     source, target, taps = locate(op.source, tile), locate(op.target, tile), op.taps
     entries, count, chosen = machine.pointer(sites, PixelStep), 0, table(locate(op.chosen, tile).offset)[0]
-    for step in range(steps_of(target, tile)):
-        for y in range(tile.top, tile.bottom if (chosen >> (step % 64)) & 1 else tile.top):
-            for x in range(tile.left, tile.right):
-                rows, columns = taps.rows + 8 * y * taps.height, taps.columns + 8 * x * taps.width
+    for y in range(tile.top, tile.bottom if chosen else tile.top):
+        for x in range(tile.left, tile.right):
+            rows, columns = taps.rows + 8 * y * taps.height, taps.columns + 8 * x * taps.width
+            for step in range(steps_of(target, tile)):  # innermost, so that a group often shares its padding
                 entries[count] = PixelStep(at(source, step, 0, 0), rows, columns, at(target, step, y, x))
-                count += 1
+                count += (chosen >> (step % 64)) & 1
     for extra in range(len(PIXELS) if count else 0):
         entries[count + extra] = entries[count - 1]
     return count
@@ -84,6 +86,11 @@ def _row(index: int, group: int, down: int, row_bytes: int, in_pixel: int) -> in
 def _tap(index: int, row: int, group: int, across: int, pixel_bytes: int, zeros: int) -> int:
     column = table(machine.pointer(group, PixelStep)[index].columns)[across]
     return row + column * pixel_bytes if (row | column) >= 0 else zeros
+
+
+@inlined
+def _is_inside(pixel: int, zeros: int) -> bool:
+    return pixel != zeros
 
 
 @inlined
@@ -141,7 +148,9 @@ def slide(mode: int, lanes: int) -> Callable[..., None]:
                     for across in range(taps.width):
                         pixels = machine.each(_tap, PIXELS, rows, group, across, op.source.pixel, op.zeros)
                         if full:
-                            for index in range(op.inputs):
+                            is_idle = op.inputs > _FEW_INPUTS and not max(machine.each(_is_inside, pixels, op.zeros))
+                            for index in range(0 if is_idle else op.inputs):
+                                prefetch_range(tap + row_bytes * index + _BYTES_AHEAD, row_bytes)
                                 synapses = vec.load(tap + row_bytes * index, dtype, lanes)
                                 totals = machine.each(add_input, totals, pixels, 4 * index, synapses)
                         elif depthwise:

@@ -7,15 +7,17 @@ import numpy as np
 
 from msd_cpu.kernels import events
 from msd_cpu.kernels.driver import KernelCall
-from msd_cpu.kernels.event_sums import WEIGHT_BYTES, AddArguments, add_weights
+from msd_cpu.kernels.event_sums import NAMED_ROWS, WEIGHT_BYTES, AddArguments, add_weights
 from msd_cpu.kernels.events import ColumnWord
 from msd_cpu.kernels.patterns import add_patterns, gather_columns
 from msd_cpu.kernels.tiles import WORD, Tensor
 from msd_cpu.plan.builder import PlanBuilder
 from msd_cpu.plan.memory import LINE, PAGE, round_up
 from msd_cpu.plan.tiling import Tiling
-from msd_cpu.plan.weights.blocks import WeightBlock, places
+from msd_cpu.plan.weights.blocks import BLOCK_BYTES, WeightBlock, places
 from msd_cpu.plan.weights.planar import Method, PlanarConv
+
+_FETCHED_BYTES = (256, 1024, 4096)
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,14 @@ class WindowColumns:
         if not block.by_pattern:
             yield builder.call(events.queue_windows(value_bytes, factor_bytes), shared)
         for first, end, form, lanes, address in block.spans:
-            add = add_patterns(form, lanes) if block.by_pattern else add_weights(form, lanes, graded)
+            add = add_patterns(form, lanes) if block.by_pattern else add_weights(form, lanes, graded, self._fetched())
             yield builder.call(add, AddArguments(shared, address, first, end, overwrite))
+
+    def _fetched(self) -> int:
+        """The fewer windows share a block of weights that isn't in the cache, the more of the next each must fetch."""
+        if self.builder.layout.weights.fit_cache:
+            return _FETCHED_BYTES[0]
+        return next((size for size in _FETCHED_BYTES if size * self.windows >= BLOCK_BYTES), NAMED_ROWS)
 
     def _event_list(
         self, target: Tensor, channels: int, value_bytes: int, factor_bytes: int, done: Tensor

@@ -113,7 +113,9 @@ def _patterns_pay(strips: Sequence[WeightStrip], form: int, outputs: int, rate: 
     vectors = math.ceil(outputs * (4 if form == FLOATS else 2) / 64)
     for_each_event = 0.3 + vectors * (0.21 if form == BYTES and outputs > WORD else 0.35)
     listing, end_of_run, adding = 5 * len(strips), 28, rate * inputs * for_each_event
-    gathering, looking_up = 2 * len(strips), round_up(bits, WORD) / PATTERN_BITS * 0.72 * vectors
+    # Each tile reads the whole table anew, and the wider a layer, the fewer pixels a tile has.
+    for_each_pattern = vectors * max(0.6 + outputs / 500, 0.72)
+    gathering, looking_up = 2 * len(strips), round_up(bits, WORD) / PATTERN_BITS * for_each_pattern
     return gathering + looking_up < listing + end_of_run + adding
 
 

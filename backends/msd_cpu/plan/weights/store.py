@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from msd_compile.ir import Array, Graph, Node
+from msd_compile.ir import Array, Conv, Graph, Node
 from msd_compile.ir.views import pieces
 from msd_cpu.kernels.windows import FULL_BYTES, FULL_EXACT, FULL_SHORTS, MOST_LANES, SUM_TYPES
 from msd_cpu.native.processor import LANES
@@ -17,6 +17,7 @@ from msd_cpu.plan.weights.blocks import WeightBlock, WeightStrip, pack, strips_o
 from msd_cpu.plan.weights.planar import PlanarConv
 
 _USUAL_RATE = 0.12  # to choose kernels by, before any input is seen
+_CACHED_WEIGHTS = 2**18
 _PACKED_TYPES = {FULL_BYTES: np.int8, FULL_SHORTS: np.int16}
 
 
@@ -32,6 +33,8 @@ class DensePart(NamedTuple):
 class WeightStore:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._constants = graph, Constants()
+        weights = sum(node.op.weight.size for node in graph.nodes if isinstance(node.op, Conv))
+        self.fit_cache = weights <= _CACHED_WEIGHTS
         self._blocks: dict[tuple[str, ...], list[WeightBlock]] = {}
         self._dense_parts: dict[tuple[str, int], list[DensePart]] = {}
 

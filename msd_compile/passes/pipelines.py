@@ -9,6 +9,7 @@ from msd_compile.passes.fold_constants import FoldConstants
 from msd_compile.passes.fold_spike_scales import FoldSpikeScales
 from msd_compile.passes.form_populations import FormPopulations
 from msd_compile.passes.hoist_static import HoistStatic
+from msd_compile.passes.join_heads import JoinHeads
 from msd_compile.passes.merge_convs import MergeConvs
 from msd_compile.passes.merge_duplicates import MergeDuplicates
 from msd_compile.passes.merge_layouts import MergeLayouts
@@ -39,6 +40,7 @@ LOWER: tuple[Pass, ...] = (
     MergePadding(),
     PushNeurons(),
     MergeLayouts("merge-spike-layouts"),
+    JoinHeads(),
     SinkPositionBias(),
     MergeDuplicates(),
     CutKernels(),

@@ -19,7 +19,7 @@ class CopyArguments(NamedTuple):
     rows: int
     columns: int
     channels: int
-    contiguous: int  # whether the channels lie side by side at both ends
+    run: int  # channels that lie side by side at both ends; it divides a word
 
 
 @kernel
@@ -31,7 +31,7 @@ def copy() -> Callable[..., None]:
         source, target, rows = locate(op.source, tile), locate(op.target, tile), table(op.rows)
         outer, inner = (op.columns, tile.left, tile.right), (op.channels, tile.first_channel, tile.end_channel)
         depth = tile.end_channel - tile.first_channel
-        in_vectors = op.contiguous and depth > 2
+        in_vectors = min(op.run, depth) > 2
         if not in_vectors and tile.right - tile.left > min(depth, 8):
             outer, inner = inner, outer
         outers, inners = table(outer[0]), table(inner[0])
@@ -42,8 +42,8 @@ def copy() -> Callable[..., None]:
                     read = at(source, step, 0, 0)
                     write = at(target, step, 0, 0) + rows[2 * y + 1] + outers[2 * i + 1]
                     if in_vectors:
-                        for j in range(inner[1], inner[2], WORD):
-                            count, address = inner[2] - j, read + start + inners[2 * j]
+                        for j in range(inner[1], inner[2], op.run):
+                            count, address = min(inner[2] - j, op.run), read + start + inners[2 * j]
                             values = vec.load_where(first_lanes(count if start >= 0 else 0), address, np.float32)
                             vec.store_where(first_lanes(count), write + inners[2 * j + 1], values)
                     else:

@@ -98,7 +98,7 @@ class Register:
         return Register(self.builder, getattr(self.builder, instruction)(self.value, result))
 
     def intrinsic(self, name: str, *others: Any) -> "Register":
-        """One of LLVM's functions of floats, such as "floor"."""
+        """One of LLVM's functions, such as "floor"."""
         vector, operands = self.value.type, [self.like(other).value for other in others]
         full_name = f"llvm.{name}.v{vector.count}{self.item.intrinsic_name}"
         return Register(self.builder, call_llvm(self.builder, full_name, vector, self.value, *operands))

@@ -126,6 +126,11 @@ def rint(x: Any) -> tuple[Any, Emitter]:
 
 
 @primitive
+def count_bits(words: Any) -> tuple[Any, Emitter]:
+    return _lanewise((words,), lambda words: words.intrinsic("ctpop"))
+
+
+@primitive
 def fma(a: Any, b: Any, c: Any) -> tuple[Any, Emitter]:
     return _lanewise((a, b, c), emitter.fma)
 

@@ -14,6 +14,7 @@ from msd_compile.ir.events import carries_events
 from msd_compile.ir.types import along_channels
 from msd_cpu.kernels.driver import KernelCall
 from msd_cpu.kernels.tiles import WORD, Tensor
+from msd_cpu.plan import matrices
 from msd_cpu.plan.builder import PlanBuilder
 from msd_cpu.plan.convs.calls import conv_calls, conv_tiling
 from msd_cpu.plan.formulas import Formula, sum_calls
@@ -100,6 +101,9 @@ def plan_arithmetic(builder: PlanBuilder, node: Node, op: ir.Op) -> None:
     if _is_narrow(builder, node):
         _plan_by_rows(builder, node)
         return
+    if _scales_product(builder, node):
+        _plan_on_matrices(builder, node)
+        return
     stage = FusedStage(builder, node.signal, [node.name])
     are_spikes = carries_events(builder.graph, node.name)  # which convs will read, and fastest from bits or bytes
     target, value_bytes = builder.place_smallest(node) if are_spikes else (builder.place(node), 4)
@@ -145,6 +149,21 @@ def _plan_by_rows(builder: PlanBuilder, node: Node) -> None:
     formula = _RowFormula(builder.constants, *planar(node.signal.shape))
     result = FORMULAS[node.op](node, node.op, formula.read(source))
     builder.add_stage(builder.tiling(node.signal.reshaped(formula.shape)), formula.calls(result, target))
+
+
+def _scales_product(builder: PlanBuilder, node: Node) -> bool:
+    """Whether it scales all of a matrix product alike, so that it needs no other order of the values."""
+    if not isinstance(node.op, ir.Affine) or node.op.scale.ndim or node.op.shift.ndim:
+        return False
+    return isinstance(builder.graph[node.inputs[0]].op, ir.MatMul)
+
+
+def _plan_on_matrices(builder: PlanBuilder, node: Node) -> None:
+    source, stored = builder.view(node.inputs[0]), matrices.as_stored(node.signal)
+    target = builder.views[node.name] = matrices.room_for(builder, node.signal)
+    formula = Formula(builder.constants, stored.shape)
+    result = FORMULAS[node.op](node, node.op, formula.read(source.tensor))
+    builder.add_stage(builder.tiling(stored), formula.calls(result, target.tensor))
 
 
 class _RowFormula(Formula):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from msd_compile.ir import Node, Shape, Signal, planar
+from msd_compile.ir import Array, Node, Shape, Signal, planar
 from msd_compile.runtime.backend import Work
 from msd_cpu.kernels.driver import KernelCall, TiledStage
 from msd_cpu.kernels.moves import CopyArguments, copy
@@ -131,9 +131,9 @@ class PlanBuilder:
     def copy(self, signal: Signal, source: Tensor, reads: Distances, target: Tensor, writes: Distances) -> None:
         """Add a stage that copies a value for each row, column and channel in the tables."""
         rows, columns, channels = map(len, reads)
-        contiguous = all((np.diff(of_channels) == 4).all() for _, _, of_channels in (reads, writes))
+        run = min(_longest_run(of_channels) for _, _, of_channels in (reads, writes))
         down, across, deep = (self.constants.array(np.stack(pair, axis=1)) for pair in zip(reads, writes, strict=True))
-        call = self.call(copy(), CopyArguments(source, target, down, across, deep, contiguous))
+        call = self.call(copy(), CopyArguments(source, target, down, across, deep, run))
         self.add_stage(self.tiling(signal.reshaped((channels, rows, columns))), [call], "copy")
 
     def finish(self) -> Plan:
@@ -268,3 +268,8 @@ class PlanBuilder:
 
     def _callers_array(self, array: ArrayStrides) -> Tensor:
         return Tensor(self._new_buffer(), 0, array.step, 0, array.sample, self.graph[array.node].signal.substeps)
+
+
+def _longest_run(channels: Array) -> int:
+    """The largest part of a word such that the channels of every such part lie side by side."""
+    return int(np.gcd.reduce(1 + np.flatnonzero(np.diff(channels) != 4), initial=WORD))

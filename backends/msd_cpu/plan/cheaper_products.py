@@ -59,6 +59,8 @@ class _ProductRewriter:
             parts = [self._product(node, scores, values)]
         if any(part.signal.bounds is None for part in parts):
             return None
+        if scale.scale == 1:
+            return [*parts[:-1], replace(node, inputs=parts[-1].inputs, op=parts[-1].op)]
         return [*parts, replace(node, op=scale, inputs=(parts[-1].name,))]
 
     def pool_as_product(self, node: Node) -> list[Node] | None:

@@ -2,12 +2,10 @@
 
 import math
 
-import numpy as np
-
 from msd_compile.ir import Array, Signal
 from msd_cpu.kernels.products import Matrices
 from msd_cpu.plan.builder import PlanBuilder
-from msd_cpu.plan.memory import View, distances, float_pixel, merged, row_major
+from msd_cpu.plan.memory import View, distances, float_pixel, has_no_gaps, merged, row_major
 
 
 def as_stored(signal: Signal) -> Signal:
@@ -25,7 +23,7 @@ def room_for(builder: PlanBuilder, signal: Signal) -> View:
 
 def with_whole_rows(builder: PlanBuilder, view: View, signal: Signal) -> View:
     """`view`, or a copy of it if its last axis has gaps."""
-    if (np.diff(view.axes[-1]) == 4).all():
+    if has_no_gaps(view.axes[-1]):
         return view
     packed = room_for(builder, signal)
     builder.copy(signal, view.tensor, _tables(view), packed.tensor, _tables(packed))

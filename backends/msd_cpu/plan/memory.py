@@ -87,6 +87,11 @@ class View(NamedTuple):
         return [merged(self.axes[1:-1]), merged(self.axes[1:][-1:]), merged(self.axes[:1])]
 
 
+def has_no_gaps(axis: Array) -> bool:
+    """Whether its floats lie side by side."""
+    return bool((np.diff(axis) == 4).all())
+
+
 def row_major(shape: Shape, item_bytes: int) -> list[Array]:
     return [np.arange(side) * item_bytes * math.prod(shape[axis + 1 :]) for axis, side in enumerate(shape)]
 

@@ -158,12 +158,14 @@ def _product(left: Stack | Known, right: Stack | Known, bias: Stack | Known | No
     x = x.features_only(dim)
     outer, inputs, inner = math.prod(x.features[:dim]), x.shape[dim], math.prod(x.features[dim + 1 :])
     fused = bias if is_left and isinstance(bias, Known) and math.prod(bias.array.shape[:-1]) == 1 else None
-    op = x.values.once(_linear, weight, fused, is_left, 0 if outer * inner == 1 else 2)
-    if outer * inner == 1:
-        x = x.shaped((inputs,)).through(op)
+    # Tokens lie in a row, which back ends go through faster than a column.
+    sides = (outer, inner) if inner > 1 else (outer,) if outer > 1 else ()
+    op = x.values.once(_linear, weight, fused, is_left, len(sides))
+    if sides:
+        swap = x.values.once(ir.Transpose, (1, 0, 2)[: 1 + len(sides)])
+        x = x.shaped((outer, inputs, *sides[1:])).through(swap).through(op).through(swap)
     else:
-        swap = x.values.once(ir.Transpose, (1, 0, 2))
-        x = x.shaped((outer, inputs, inner)).through(swap).through(op).through(swap)
+        x = x.shaped((inputs,)).through(op)
     x = x.with_axis(dim, ("feature", len(op.weight)))
     if steps == len(op.weight) and x.values.may_mix_steps:  # a map from all steps to all steps
         x = x.unfolded(dim, steps)

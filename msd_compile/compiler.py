@@ -112,6 +112,7 @@ def _integer_passes(
     # Imported here, so that a compiled model starts without them.
     from msd_compile.passes.quantization.drop_idle_weights import DropIdleWeights
     from msd_compile.passes.quantization.fuse_host_drive import FuseHostDrive
+    from msd_compile.passes.quantization.hidden_convs import RoundHiddenConvs
     from msd_compile.passes.quantization.quantize import QuantizeGraph
     from msd_compile.passes.quantization.widths import check_bits
     from msd_compile.passes.weigh_shortcuts import WeighShortcuts
@@ -120,7 +121,8 @@ def _integer_passes(
     fitting: list[Pass] = [FitInputBounds(samples)] if samples else []
     quantize = QuantizeGraph(target.name, numbers, bits, layer_bits, samples)
     shaping = [WeighShortcuts(), *target.passes_before_quantizing(samples), *_checks(target)]
-    return [*fitting, *shaping, DropIdleWeights(), quantize, FuseHostDrive()]
+    on_host: list[Pass] = [] if isinstance(target, Chip) else [RoundHiddenConvs()]
+    return [*fitting, *shaping, DropIdleWeights(), quantize, FuseHostDrive(), *on_host]
 
 
 def stages(graph: Graph, *, input_max: int | None = None, **options: Any) -> Iterator[tuple[str, Graph]]:

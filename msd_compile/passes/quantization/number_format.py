@@ -9,6 +9,7 @@ import numpy as np
 from msd_compile.ir import Array, FixedPoint, Graph, Neuron, Population
 
 WEIGHT_BITS = range(2, 9)
+UNCLIPPED = (-(2**39), 2**39)  # bounds for a real value that is rounded, and keeps its range
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from msd_compile.passes.flow import before_neurons, is_lif, is_whole, ports_of, 
 from msd_compile.passes.quantization.calibration import Calibration, Statistics, gather_statistics
 from msd_compile.passes.quantization.guard import Attempt, Guard
 from msd_compile.passes.quantization.measured_ranges import largest_sums, range_check
-from msd_compile.passes.quantization.number_format import WEIGHT_BITS, NumberFormat, has_integer_decays
+from msd_compile.passes.quantization.number_format import UNCLIPPED, WEIGHT_BITS, NumberFormat, has_integer_decays
 from msd_compile.passes.quantization.refusal import refusal
 from msd_compile.passes.quantization.scale_groups import (
     computed_ahead,
@@ -32,7 +32,6 @@ from msd_compile.passes.quantization.stimuli import RecordedInputs
 from msd_compile.passes.quantization.widths import layer_widths
 
 _PIXEL_LEVELS = 255
-_UNCLIPPED = (-(2**39), 2**39)  # the range of a real input is unknown
 _FINEST_INPUT = 2**24  # steps to one; an input that needs more stays real
 
 
@@ -170,7 +169,7 @@ class _IntegerRewrite:
         if node.name not in solution.convs:
             twin = builder.add(node.name, node.op, *(self.integer[name] for name in self.graph[node.name].inputs))
         elif input_scale := self._input_scale(builder[node.inputs[0]], node):
-            fixed = ir.Quantize(np.array(input_scale), _UNCLIPPED)
+            fixed = ir.Quantize(np.array(input_scale), UNCLIPPED)
             twin = builder.add(node.name, solution.convs[node.name], builder.add(node.inputs[0], fixed, *node.inputs))
             scales = scales * input_scale
         else:

@@ -56,10 +56,10 @@ def test_a_worker_compiles_into_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("MSD_THREADS", "2")
     monkeypatch.setattr(subprocess.Popen, "kill", lambda _: None)  # so it is waited for
-    with workers.compiling([workers.Order("msd_cpu.kernels.events", "queue_windows", ())] * 10):
+    with workers.compiling([workers.Order("msd_cpu.kernels.moves", "copy", ())] * 10):
         pass
-    source = SimpleNamespace(__module__="msd_cpu.kernels.events", __name__="queue_windows")
-    assert [path.name for path in tmp_path.glob("*/*")] == [f"queue_windows-{identity.cache_key(source, ())}"]
+    source = SimpleNamespace(__module__="msd_cpu.kernels.moves", __name__="copy")
+    assert [path.name for path in tmp_path.glob("*/*")] == [f"copy-{identity.cache_key(source, ())}"]
 
 
 @pytest.fixture

@@ -73,11 +73,35 @@ def test_sums_of_sixteen_bit_values_never_wrap_thirty_two_bits():
     assert_exact(graph, np.stack([np.full((4, 700), size, np.float32) for size in (24_000, 25_000)], axis=1), threads=1)
 
 
-@pytest.mark.parametrize("most", [2, 5, 16])
-@pytest.mark.parametrize("channels", [24, 64, 150])
-def test_small_counts_are_exact_when_each_spike_is_listed(channels, most):
-    s = Sketch(most)
-    graph = s.finish(s.conv(s.spikes(channels, 6, 9, most=most), 256, 3, whole=True))
+@pytest.mark.parametrize("seed", range(16))
+def test_graded_spikes_are_exact_when_listed_with_their_values(seed):
+    s = Sketch(seed)
+    channels, outputs = int(s.rng.choice([24, 64, 150])), int(s.rng.choice([20, 64, 96, 160, 256]))
+    most = int(s.rng.choice([2, 5, 16, 127]))
+    source = s.spikes(channels, 6, 9, most=most)
+    if seed % 2:  # they lie in bytes after a neuron
+        source = s.lif(source, decay=0.0, threshold=1.0, max_spikes=most)
+    graph = s.finish(s.conv(source, outputs, int(s.rng.choice([1, 3])), whole=seed % 4 > 0))
     x = spikes_at_rates(s.rng, (4, 2, channels, 6, 9), [0, 0.002, 0.02, 0.04], most)
     x[0, 0, :, 2, 3] = most
     assert_exact(graph, x, threads=2)
+
+
+@pytest.mark.parametrize("sides", [(), (2, 2), (4, 4)])
+@pytest.mark.parametrize("most", [1, 4])
+def test_many_weights_on_few_pixels_are_exact(sides, most):
+    s = Sketch()
+    source = s.lif(s.spikes(600, *sides, most=most), decay=0.0, threshold=1.0, max_spikes=most)
+    graph = s.finish(s.conv(source, 470, whole=most > 1))
+    assert_exact(graph, spikes_at_rates(s.rng, (4, 1, 600, *sides), [0, 0.05, 0.3, 1], most), threads=2)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_depthwise_conv_on_spikes_is_exact_with_eight_bit_weights(seed):
+    s = Sketch(seed)
+    rng, most, channels = s.rng, int(s.rng.choice([1, 4, 127])), int(s.rng.choice([5, 16, 40]))
+    shape, kernel = (channels, *rng.integers(12, 45, 2)), tuple(rng.choice([2, 3, 4, 5, 7, 9], 2))
+    source = s.lif(s.spikes(*shape, most=most), decay=0.0, threshold=1.0, max_spikes=most)
+    geometry = {"stride": tuple(rng.choice([1, 2, 6], 2)), "padding": tuple(map(tuple, rng.integers(0, 5, (2, 2))))}
+    graph = s.finish(s.conv(source, channels, kernel, groups=channels, whole=True, **geometry))
+    assert_exact(graph, spikes_at_rates(rng, (4, 2, *shape), [0, 0.05, 0.5, 1], most), threads=int(rng.choice([1, 3])))

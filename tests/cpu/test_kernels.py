@@ -194,13 +194,18 @@ def check_every_kind_of_conv():
     x = s.spikes(27, 9, 35, most=3)
     in_bytes = s.lif(x, name="lif", max_spikes=4)
     depthwise = [s.conv(source, 27, (5, 5), name="depthwise", groups=27, stride=(1, 2)) for source in (x, in_bytes)]
-    graph = s.finish(*depthwise, s.conv(in_bytes, 16, name="conv"))
+    graph = s.finish(*depthwise, s.conv(in_bytes, 16, name="conv"), s.conv(in_bytes, 64, whole=True))
+    assert_equals_reference(graph, sample(graph))
+    s = Sketch()
+    x = s.spikes(3, 40, 37)
+    graph = s.finish(s.add(ir.MatMul(37), x, s.add(ir.Transpose((0, 2, 1)), x)))
     assert_equals_reference(graph, sample(graph))
     for channels, outputs, most, whole, rate in (
         (2, 128, 3, False, 0.3),
         (70, 128, 1, False, 0.3),
         (70, 128, 1, True, 0.3),
         (70, 128, 3, False, 0.3),
+        (70, 160, 3, True, 0.3),
         (12, 16, 1, True, 0.04),  # some steps are scattered, and the others go by patterns
     ):
         s = Sketch()

@@ -8,7 +8,7 @@ import pytest
 import msd_compile as msd
 from msd_compile import ir
 from msd_cpu.plan.cheaper_products import with_cheaper_products
-from support.sketch import Sketch, sample
+from support.sketch import EIGHTHS, Sketch, sample
 
 
 def assert_exact(graph, threads=3):
@@ -34,6 +34,45 @@ def test_attention_equals_the_reference(heads, width, tokens, shows_scores):
     scores, mixed = attention(s, heads, width, tokens, 0.125)
     merged = s.add(ir.Reshape((heads * width, tokens)), s.add(ir.Transpose((0, 2, 1)), s.lif(mixed)))
     assert_exact(s.finish(mixed, s.conv(merged, 64, 1), *[scores] * shows_scores))
+
+
+def stored_in_any_order(s, shape):
+    """Spikes of `shape`, as a view of a layer whose axes are in a random order."""
+    order = tuple(map(int, s.rng.permutation(len(shape))))
+    layer = s.spikes(*(shape[axis] for axis in np.argsort(order)))
+    return s.add(ir.Transpose(order), layer)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_product_of_binary_spikes_counts_their_coincidences(seed):
+    s = Sketch(seed)
+    heads = tuple(s.rng.choice([1, 3, 12], s.rng.integers(0, 2)).tolist())
+    rows, terms, columns = s.rng.choice([1, 5, 32, 33, 70, 600], 3, replace=False).tolist()
+    operands = stored_in_any_order(s, (*heads, rows, terms)), stored_in_any_order(s, (*heads, terms, columns))
+    graph = s.finish(*operands, s.add(ir.MatMul(terms), *operands))
+    x = tuple(np.float32(s.rng.random((4, 2, *graph[port.node].signal.shape)) < 0.5) for port in graph.inputs)
+    program = msd.Program(graph, threads=int(s.rng.choice([1, 3])))
+    left, right, product = program.run(x).outputs
+    np.testing.assert_equal(product, left @ right)
+    assert "coincidences" in {work.method for work in program.time_layers(x)}
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize(("heads", "width"), [(4, 32), (3, 24), (2, 6)])
+def test_the_neurons_of_attention_come_after_its_heads_are_joined(heads, width, bits):
+    s = Sketch(numbers=EIGHTHS)
+    _, mixed = attention(s, heads, width, 21, 2.0 ** -int(np.log2(width)))
+    spikes = s.lif(s.add(ir.Affine(np.array(0.5), np.zeros(())), mixed), name="attended")
+    merged = s.add(ir.Reshape((heads * width, 21)), s.add(ir.Transpose((0, 2, 1)), spikes))
+    graph = s.finish(spikes, s.conv(merged, 8, 1))
+    program, x = msd.compile(graph, weight_bits=bits), sample(graph)
+    layers = (node for node in program.graph.nodes if isinstance(node.op, ir.Population))
+    assert {node.signal.shape for node in layers} == {(heads * width, 21)}
+    expected, found = msd.Program(graph, "reference").run(x, record="attended"), program.run(x, record="attended")
+    assert 0 < expected.spikes["attended"].mean() < 1
+    np.testing.assert_equal(found.spikes, expected.spikes)
+    np.testing.assert_equal(found.outputs, expected.outputs)
+    assert found.counts.synops == expected.counts.synops
 
 
 @pytest.mark.parametrize(("tokens", "largest"), [(100, 100 * 8), (4, 4 * 8)])

@@ -146,14 +146,11 @@ def test_a_max_pool_after_batch_norm(gains):
 
 
 @pytest.mark.parametrize(
-    ("geometry", "integer_path"),
-    [
-        (dict(kernel_size=3, stride=1, padding=1, count_include_pad=False), "graded"),
-        (dict(kernel_size=2, ceil_mode=True), "repeated"),
-    ],
+    "geometry",
+    [dict(kernel_size=3, stride=1, padding=1, count_include_pad=False), dict(kernel_size=2, ceil_mode=True)],
     ids=["padding left out", "a last window cut short"],
 )
-def test_an_average_pool_whose_windows_differ_in_size(geometry, integer_path):
+def test_an_average_pool_whose_windows_differ_in_size(geometry):
     layers = nn.Sequential(nn.AvgPool2d(**geometry), norm(6), conv(6, 4, padding=1))
     x = spikes(3, 2, 6, 7, 7)
     graph = msd.from_torch(net := Net(lambda s, x: lif(each(s.layers, x)), layers=layers), x)
@@ -161,7 +158,7 @@ def test_an_average_pool_whose_windows_differ_in_size(geometry, integer_path):
     for program in (msd.compile(graph), integers := msd.compile(graph, weight_bits=8, input_max=1)):
         result = program.run(x)
         assert (result.counts.synops, result.counts.macs) == (reached(layers[2], sums), 0)
-        assert cpu_paths(program) == {integer_path if program is integers else "graded"}
+        assert cpu_paths(program) == {"graded"}
         assert (result.outputs[0] != net(x).numpy()).mean() < 0.02
     assert neurons_of(integers)[0].integer
     assert verify(graph, [x.numpy()], backends={"cpu": {}}).total.ok

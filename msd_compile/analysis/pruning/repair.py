@@ -15,6 +15,7 @@ from msd_compile.ir.builder import stem
 from msd_compile.passes.flow import downstream
 
 MOST_GAIN = 1.5  # a current that is mostly lost would only come back as noise
+TOLERATED_NOISE = 0.03  # the share of a current's variance that a fit may leave unexplained before it is damped more
 
 
 def repaired(graph: Graph, wanted: Mapping[Current, Array], lost_inputs: set[str], batches: Batches) -> Graph:
@@ -46,9 +47,21 @@ def _refitted(graph: Graph, current: Current, patches: Array, target: Array) -> 
     mean, wanted_mean = patches.mean(0) * current.has_bias, target.mean(0) * current.has_bias
     patches, target = patches - mean, target - wanted_mean
     if len(weights) <= WIDEST:
-        covariance = (patches.T @ patches / len(patches)).astype(np.float64)
-        shortfall = patches.T @ (target - patches @ weights) / len(patches)
-        weights += np.linalg.solve(covariance + np.diag(damping(covariance.diagonal())), shortfall)
+        weights += _correction(patches, target - patches @ weights, np.square(target).sum())
     found, wanted = (np.sqrt(np.square(values).mean(0)) for values in (patches @ weights, target))
     weights *= np.divide(wanted, found, out=np.ones_like(found), where=found > 0).clip(max=MOST_GAIN)
     return weights, wanted_mean - mean @ weights
+
+
+def _correction(patches: Array, error: Array, power: float) -> Array:
+    """The change of weights that makes up for `error`, in currents whose squares sum to `power`.
+
+    What no weights explain comes from spikes that flipped by chance. Fitting those would spoil the trained weights.
+    """
+    covariance, shortfall = (patches.T @ patches).astype(np.float64), patches.T @ error
+    holding = np.diag(damping(covariance.diagonal()))
+    change = np.linalg.solve(covariance + holding, shortfall)
+    noise = np.square(error - patches @ change.astype(np.float32)).sum() / (power or 1)
+    if noise <= TOLERATED_NOISE:
+        return change
+    return np.linalg.solve(covariance + holding * noise / TOLERATED_NOISE, shortfall)

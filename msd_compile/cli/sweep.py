@@ -256,11 +256,18 @@ def _fine_tuner(sweep: Sweep, data: Path, epochs: int, device: str) -> Callable[
     from msd_compile.counting.player import usable_device
     from msd_compile.models.graph_tuning import check_tunable, fine_tuned  # imports torch
 
-    split = _split_of_kind(data, "train") or sweep.dataset.split or None
+    split = _tuning_split(data, sweep.dataset.split)
     dataset = open_dataset(data, split, skip_unreadable=sweep.reading.skip_unreadable)
     check_tunable(sweep.lower(None, sweep.graph.steps), dataset)
     dataset = numbered_as_outputs(dataset, sweep.graph)
     return partial(fine_tuned, dataset=dataset, epochs=epochs, device=usable_device(device))
+
+
+def _tuning_split(data: Path, searched: str) -> str | None:
+    """The training split, or all of `trainval` for a user who named it: that split is for learning from."""
+    if split_kind(searched) == "trainval":
+        return searched
+    return _split_of_kind(data, "train") or searched or None
 
 
 def _tell(point: Point) -> None:

@@ -1,4 +1,4 @@
-"""Fine-tuning a compiled MSD, whose layers may have any widths, to give the answers of the one that it was cut from."""
+"""Fine-tuning a compiled MSD of any widths, on labels and on the answers of the one that it was cut from."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from msd_compile.models.batches import batches_per_epoch, load_batches, workers_
 from msd_compile.models.blocks import concat, each_step
 from msd_compile.models.devices import memory_errors, mixed_precision
 from msd_compile.models.fused import fused_lif, fused_norm
-from msd_compile.models.loss import BOX_WEIGHT
+from msd_compile.models.loss import BOX_WEIGHT, detection_loss
 from msd_compile.models.neuron import DECAY, THRESHOLD
 from msd_compile.models.optimizers import descend, muon_and_adamw
 from msd_compile.models.recipe import Recipe
@@ -33,7 +33,7 @@ from msd_compile.models.validation import input_spec
 from msd_compile.progress import track
 from msd_compile.runtime.program import Program
 
-RECIPE = Recipe(learning_rate=0.0015, mosaic=0)
+RECIPE = Recipe(learning_rate=0.005, mosaic=0)
 KERNEL_SIZE = 0.08  # the RMS of a trained MSD's kernels, ahead of their batch norms
 _MSD_NEURON = Neuron(np.array(DECAY), np.array(THRESHOLD), strict=False)
 _CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def check_tunable(graph: Graph, dataset: Dataset) -> None:
 
 
 def fine_tuned(graph: Graph, original: Graph, dataset: Dataset, epochs: int, device: torch.device = _CPU) -> Graph:
-    """`graph` with other weights and biases. `dataset` has its classes; of the labels, only their numbers are used."""
+    """`graph` with other weights and biases. `dataset` numbers its classes as the graph does."""
     recipe, source = replace(RECIPE, epochs=epochs), graph[graph.inputs[0].node].signal
     steps = graph.steps or 1
     spec = input_spec(dataset, (source.shape[1], source.shape[2]), steps)
@@ -59,22 +59,28 @@ def fine_tuned(graph: Graph, original: Graph, dataset: Dataset, epochs: int, dev
     network, teacher = GraphNetwork(graph.deployed(), device), _teacher(original, first)
     network.start_norms(first, steps)
     class_weights = weights_of_classes(dataset, recipe.balance).to(device)
+    # A class that the data set doesn't label is the teacher's alone, or the network would unlearn it.
+    label_weights = class_weights * class_weights.new_tensor([count > 0 for count in dataset.class_counts().values()])
     kernels = [network.kernels[name] for name in network.normed_convs]
     others = [parameter for parameter in network.parameters() if not any(parameter is kernel for kernel in kernels)]
     optimizers = muon_and_adamw(kernels, others, recipe.weight_decay)
+    lacks_nms = graph.task.decoder is not None and graph.task.decoder.nms is None
 
-    def learn(norms_learn: bool, x: Tensor, learning_rate: Tensor) -> Tensor:
+    def learn(norms_learn: bool, x: Tensor, labels: Tensor, learning_rate: Tensor) -> Tensor:
         with mixed_precision(device):
             outputs = network.train(norms_learn)(x, steps)
-        return descend(_distillation_loss(outputs, teacher(x), class_weights), optimizers, learning_rate)
+        wanted = teacher(x)
+        # The teacher's scores stand in for the one-to-many head, which only the trainer had.
+        of_labels = detection_loss(outputs, wanted[0::2], labels, label_weights, one_to_one=lacks_nms)
+        return descend(_distillation_loss(outputs, wanted, class_weights) + of_labels, optimizers, learning_rate)
 
     samples, replayer = AugmentedSamples(dataset, spec, recipe, workers_for(device)), Replayer(device)
     batches, length = load_batches(samples, 0, for_cuda=device.type == "cuda"), epochs * batches_per_epoch(samples)
     with memory_errors(device, "Fine-tune on another --device."):
-        for index, (x, _) in enumerate(track(batches, "Fine-tuning", length)):
+        for index, (x, labels) in enumerate(track(batches, "Fine-tuning", length)):
             progress = index / length
             learning_rate = torch.tensor(recipe.learning_rate_at(progress))
-            if not replayer.run(learn, progress < BN_FROZEN, x, learning_rate).isfinite():
+            if not replayer.run(learn, progress < BN_FROZEN, x, labels, learning_rate).isfinite():
                 raise Error("fine-tuning diverged. Leave out --fine-tune.")
     ops = network.cpu().ops()
     return replace(graph, nodes=tuple(replace(node, op=ops.get(node.name, node.op)) for node in graph.nodes))

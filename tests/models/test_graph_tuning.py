@@ -43,9 +43,15 @@ def test_the_network_starts_as_the_graph_and_folds_back_into_it():
             np.testing.assert_array_equal(again, exact)
 
 
-def test_fine_tuning_follows_its_teacher_and_keeps_the_widths(tmp_path):
+@pytest.fixture
+def dataset(tmp_path):
+    """Its last class has no label."""
     write_scenes(tmp_path / "set", count=4)
-    dataset = open_dataset(tmp_path / "set", "train")
+    scenes = open_dataset(tmp_path / "set", "train")
+    return scenes.with_classes((*scenes.classes, "unlabelled"))
+
+
+def test_fine_tuning_follows_its_teacher_and_keeps_the_widths(dataset):
     graph, _ = narrowed_msd(classes=len(dataset.classes))
     check_tunable(graph, dataset)
     sees_objects_everywhere = (
@@ -56,7 +62,7 @@ def test_fine_tuning_follows_its_teacher_and_keeps_the_widths(tmp_path):
     tuned = ir.verify(fine_tuned(graph, teacher, dataset, epochs=2))
     assert [node.signal for node in tuned.nodes] == [node.signal for node in graph.nodes]
     for head in ("head8", "head16", "head32"):
-        assert (tuned[f"{head}.classes.readout"].op.bias > graph[f"{head}.classes.readout"].op.bias).all()
+        assert tuned[f"{head}.classes.readout"].op.bias[-1] > graph[f"{head}.classes.readout"].op.bias[-1]
 
     other_neurons = tuple(
         replace(node, op=replace(node.op, decay=0.5)) if isinstance(node.op, ir.Neuron) else node
@@ -64,3 +70,21 @@ def test_fine_tuning_follows_its_teacher_and_keeps_the_widths(tmp_path):
     )
     with pytest.raises(msd.Error, match="only a spiking MSD"):
         check_tunable(replace(graph, nodes=other_neurons), dataset)
+
+
+def test_labels_correct_the_teacher_but_only_on_their_own_classes(dataset):
+    labelled = np.array(list(dataset.class_counts().values())) > 0
+    graph, _ = narrowed_msd(classes=len(dataset.classes))
+
+    def scoring(logit):
+        """`logit` for every class, everywhere."""
+        nodes = (
+            replace(node, op=replace(node.op, weight=0 * node.op.weight, bias=np.full_like(node.op.bias, logit)))
+            if node.name.endswith("classes.readout")
+            else node
+            for node in graph.nodes
+        )
+        return replace(graph, nodes=tuple(nodes))
+
+    bias = fine_tuned(scoring(1), scoring(2), dataset, epochs=2)["head8.classes.readout"].op.bias
+    np.testing.assert_array_equal(bias < 1, labelled)

@@ -23,10 +23,19 @@ def test_shapes_are_found_in_unseen_scenes():
     assert score.map50 > 0.9
 
 
+def silent_layers(name, dataset):
+    layers = msd.evaluate(msd.compile(msd.load(name)), dataset).counts.layers
+    neurons = {name: counts for name, counts in layers.items() if counts.kind == "neurons" and counts.most_spikes}
+    assert neurons
+    return [name for name, counts in neurons.items() if not counts.spikes]
+
+
 def test_no_layer_of_the_shapes_detector_is_dead():
-    program = msd.compile(msd.load("msd-n-shapes"))
-    layers = msd.evaluate(program, shape_scenes("test", 6)).counts.layers
-    assert all(counts.spikes for counts in layers.values() if counts.kind == "neurons" and counts.most_spikes)
+    assert not silent_layers("msd-n-shapes", shape_scenes("test", 6))
+
+
+def test_no_layer_of_the_blood_cell_detector_is_dead(real_data):
+    assert not silent_layers("msd-n-bccd", open_dataset(real_data / "bccd", "val"))
 
 
 def test_no_shape_is_boxed_twice():
@@ -41,8 +50,8 @@ def test_no_shape_is_boxed_twice():
 
 def test_blood_cells_are_found_with_few_spikes(real_data):
     score, rate = validate(load_checkpoint("msd-n-bccd"), open_dataset(real_data / "bccd", "test"))
-    assert score.map50 >= 0.87
-    assert rate <= 0.12
+    assert score.map50 >= 0.885
+    assert rate < 0.10
 
 
 def test_digits_are_found_in_unseen_recordings(real_data, tmp_path):

@@ -6,6 +6,8 @@ import pytest
 import msd_compile as msd
 from msd_compile import ir
 from msd_compile.analysis.sweep_search import _sizes_just_past
+from msd_compile.cli.sweep import _tuning_split
+from msd_compile.data.scenes import write_scenes
 from msd_compile.runtime.backend import find_backend
 from support.sketch import EIGHTHS, NORMAL, Sketch
 
@@ -182,3 +184,9 @@ def test_a_width_that_is_refused_is_left_out(cli, tmp_path):
     report = reported(cli, "sweep", *files, *options, "-o", tmp_path / "small.msd")
     assert {point["weight_bits"] for point in report["points"]} == {None, 8}
     assert {scale.name: scale.bits for scale in msd.load(tmp_path / "small.msd").scales}["conv3"] == 3
+
+
+@pytest.mark.parametrize(("searched", "tuned"), [("val", "train"), ("test", "train"), ("trainval", "trainval")])
+def test_fine_tuning_never_learns_from_a_held_out_split(tmp_path, searched, tuned):
+    write_scenes(tmp_path / "set", count=2)
+    assert _tuning_split(tmp_path / "set", searched) == tuned

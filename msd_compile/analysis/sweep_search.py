@@ -18,6 +18,7 @@ from msd_compile.runtime.layouts import named_inputs
 
 _STEP = 0.95  # from the cost of one size to that of the next
 _FINER_SIZES = 7  # between the last size that passed and the next
+_TUNED_STEP = 0.9  # training holds a network at a fraction of the cost that a repair does
 _TUNED_SIZES = 15  # so that bisection fine-tunes four times
 _WORTH_NARROWING = 0.9  # bits are searched for cores if the fewest would take less than this share of them
 
@@ -113,7 +114,7 @@ class Search:
             )
         most = _last_good(sizes, is_good)
         if self.fine_tune:
-            _last_good(pruner.sizes(_STEP, most)[:_TUNED_SIZES], partial(is_good, fine_tune=self.fine_tune))
+            _last_good(pruner.sizes(_TUNED_STEP, most)[:_TUNED_SIZES], partial(is_good, fine_tune=self.fine_tune))
         else:
             _last_good(_sizes_just_past(most, sizes), is_good)
         return points

@@ -51,8 +51,11 @@ class Boxes:
 
     def intersections(self, others: "Boxes") -> NDArray[np.float64]:
         """The area that each shares with each of `others`."""
-        ours, theirs = self.corners.T[:, :, None], others.corners.T[:, None, :]
-        width, height = (np.minimum(ours[2:], theirs[2:]) - np.maximum(ours[:2], theirs[:2])).clip(min=0)
+        ours = self.corners.T[:, :, None]
+        theirs = np.ascontiguousarray(others.corners.T)[:, None, :]  # NumPy vectorizes only along memory
+        sides = np.minimum(ours[2:], theirs[2:], order="C")
+        sides -= np.maximum(ours[:2], theirs[:2], order="C")
+        width, height = np.maximum(sides, 0, out=sides)
         shared: NDArray[np.float64] = width * height
         return shared
 

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from msd_compile.detection.boxes import Boxes
 
-BLOCK = 256  # boxes that are compared with each other at once
+BLOCK = 128  # boxes that are compared with each other at once
 
 
 def suppress(ranked: Boxes, iou: float, limit: int) -> Boxes:

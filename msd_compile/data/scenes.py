@@ -40,7 +40,7 @@ def draw_scene(seed: int, height: int = 384, width: int = 480) -> tuple[NDArray[
         outline -= outline.min(0)
         origin = random.uniform(0, (width, height) - outline.max(0)).astype(int)
         box = np.concatenate([origin, origin + outline.max(0)])
-        if len(classes) == 6 or _hides(box, corners):
+        if len(classes) == 6 or _hides(Boxes.labelled(box, [kind]), Boxes.labelled(corners, classes)):
             continue
         mask = Image.new("L", tuple(SMOOTHING * (outline.max(0).astype(int) + 1)))
         ImageDraw.Draw(mask).polygon((outline * SMOOTHING).ravel().tolist(), fill=255)
@@ -89,10 +89,8 @@ def _outline(shape: str, random: np.random.Generator) -> NDArray[np.float64]:
     return np.column_stack([points.real, points.imag])
 
 
-def _hides(box: NDArray[np.float64], others: NDArray[np.float64]) -> bool:
-    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
-    smaller = np.minimum((box[2:] - box[:2]).prod(), (others[:, 2:] - others[:, :2]).prod(1))
-    return bool((shared > MOST_HIDDEN * smaller).any())
+def _hides(box: Boxes, others: Boxes) -> bool:
+    return bool((box.intersections(others) > MOST_HIDDEN * np.minimum(box.areas, others.areas)).any())
 
 
 def _background(random: np.random.Generator, width: int, height: int, dark: bool) -> Image.Image:

@@ -51,11 +51,9 @@ class Boxes:
 
     def intersections(self, others: "Boxes") -> NDArray[np.float64]:
         """The area that each shares with each of `others`."""
-        ours = self.corners.T[:, :, None]
-        theirs = np.ascontiguousarray(others.corners.T)[:, None, :]  # NumPy vectorizes only along memory
-        sides = np.minimum(ours[2:], theirs[2:], order="C")
-        sides -= np.maximum(ours[:2], theirs[:2], order="C")
-        width, height = np.maximum(sides, 0, out=sides)
+        # The copies put the boxes next to each other in memory, and NumPy vectorizes only along it.
+        ours, theirs = self.corners.T.copy()[:, :, None], others.corners.T.copy()[:, None, :]
+        width, height = (np.minimum(ours[2:], theirs[2:]) - np.maximum(ours[:2], theirs[:2])).clip(min=0)
         shared: NDArray[np.float64] = width * height
         return shared
 
